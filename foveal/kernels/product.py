@@ -1,6 +1,6 @@
 """Matrix products that stay fast in bfloat16 on a CPU that has no instructions for it.
 
-There torch's own are 10 to 70 times slower than in float32. Multiplying float32 copies and rounding the result is
+There torch's own are 5 to 70 times slower than in float32. Multiplying float32 copies and rounding the result is
 the same arithmetic that bfloat16 hardware does, and only the 16-bit tensors are kept for backward.
 """
 
@@ -16,7 +16,16 @@ from foveal.kernels.ops import define_op
 
 _BLOCK_ENTRIES = 1 << 22  # of a float32 copy; a vocabulary's matrix is widened in parts
 _FEW_ROWS = 8  # as in generation, where copying the weight would cost more than the slow product
-_CPU_HAS_BFLOAT16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _cpu_has_bfloat16() -> bool:
+    if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        return False
+    # oneDNN also says yes on any AVX-512 CPU, where it emulates bfloat16 at a fifth of float32's speed.
+    return torch.cpu._is_avx512_bf16_supported() or not torch.cpu._is_avx2_supported()
+
+
+_CPU_HAS_BFLOAT16 = _cpu_has_bfloat16()
 
 
 def is_widened(dtype: torch.dtype, device: torch.device) -> bool:

@@ -54,3 +54,16 @@ def test_only_16_bit_inputs_are_kept_for_backward(widened):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.nbytes) or t, lambda t: t):
         swiglu(product.linear(rms_norm(x, scale, 1e-6), weight), x)
     assert sum(kept) == 4 * x.nbytes + weight.nbytes + scale.nbytes + 4 * len(x)
+
+
+@pytest.mark.parametrize(
+    ("onednn_accepts", "x86", "instructions", "expected"),
+    [(False, True, False, False), (True, True, False, False), (True, True, True, True), (True, False, False, True)],
+    ids=["avx2", "emulated-on-avx512", "avx512-bf16", "arm-bf16"],
+)
+def test_emulated_bfloat16_does_not_count_as_hardware(monkeypatch, onednn_accepts, x86, instructions, expected):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: onednn_accepts, raising=False)
+    monkeypatch.setattr(torch.cpu, "_is_avx2_supported", lambda: x86)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: instructions)
+    assert product._cpu_has_bfloat16() is expected
