@@ -11,14 +11,23 @@ import torch
 from torch import Tensor
 
 
+class Keys(NamedTuple):
+    """What causal segments attend to when they share beginnings: each one's borrowed tokens, and then its own."""
+
+    host: Tensor  # the boundaries in `rows`
+    device: Tensor
+    rows: Tensor  # places in the flat row
+
+
 class Segments(NamedTuple):
-    """The boundaries in a flat row: int32 [0, end of the first, ..., total]. Attention never crosses one.
+    """The boundaries in a flat row: int32 [0, end of the first, ..., total]. Only `keys` cross one.
 
     Kernels read `device`; loops and launch sizes read `host`, so that nothing waits for the GPU.
     """
 
     host: Tensor
     device: Tensor
+    keys: Keys | None = None
 
     @classmethod
     def from_lengths(cls, lengths: Iterable[int]) -> Segments:
@@ -29,14 +38,16 @@ class Segments(NamedTuple):
         return self.host.diff().tolist()
 
     def to(self, device: torch.device) -> Segments:
-        return Segments(self.host, self.device.to(device, non_blocking=True))
+        return map_tensors(self, lambda tensor: tensor.to(device, non_blocking=True))
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, Segments):
-        return Segments(value.host, change(value.device))
+        return Segments(value.host, change(value.device), map_tensors(value.keys, change))
+    if isinstance(value, Keys):
+        return Keys(value.host, change(value.device), change(value.rows))
     if isinstance(value, Media | Batch):
         return type(value)(**{name: map_tensors(item, change) for name, item in vars(value).items()})
     return value
@@ -107,7 +118,7 @@ class Batch:
     visual_shares: tuple[int, ...]  # the visual tokens that each context rank computes
     visual_start: int  # the row's visual tokens that lie before this rank's tokens
     visual_slots: Tensor  # [V] where the next ones land
-    supervised: Tensor  # [S] the positions whose next token is learned
+    supervised: Tensor  # [S] the positions whose next token is learned; a shared one may come twice
     targets: Tensor  # [S]
     weights: Tensor  # [S] each target's share of the loss, before division by the step's count
     owners: Tensor  # [T] each token's segment

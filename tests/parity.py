@@ -1,5 +1,7 @@
 """Comparisons between a model as Foveal runs it and as transformers does."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 
@@ -28,7 +30,7 @@ def assert_close_gradients(actual, expected, tolerance):
 
 def assert_same_gradients(model, stock, records, scratch, z=0.01):
     samples = [model.encoder.encode(record) for record in records]
-    batch = model.collate(samples)[0]
+    batch = replace(model.collate, shares_tokens=not model.blueprint.family.config.language.routed)(samples)[0]
     batch.weights /= len(batch.weights)
     network = model.blueprint.build(torch.float32, torch.device("cpu"))
     loss, ce, z_loss = network(None, batch, z)[:3]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
@@ -38,8 +39,8 @@ class Tally:
         return Tally(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
     @classmethod
-    def of(cls, sample: Sample, flops: int = 0) -> "Tally":
-        return cls(1, len(sample), int(sample.supervised.sum()), int(sample.truncated), flops)
+    def of(cls, sample: Sample) -> "Tally":
+        return cls(1, len(sample), int(sample.supervised.sum()), int(sample.truncated))
 
 
 @dataclass
@@ -55,7 +56,7 @@ class StepReader:
     sampler: Sampler
     encoder: Encoder
     collate: Collator
-    flops: Callable[[Sample], int]
+    flops: Callable[[Sample, slice], int]
     costs: CostModel | None  # needed with several data ranks
     rank: int
     ranks: int
@@ -68,7 +69,7 @@ class StepReader:
         for row in rows.tolist():
             try:
                 samples.append(self.encoder.encode(self.sampler.dataset.read(row)))
-                tally += Tally.of(samples[-1], self.flops(samples[-1]))
+                tally += Tally.of(samples[-1])
             except BadSample as error:
                 tally.skips.append(Skip(self.sampler.dataset.where(row), str(error)))
         lengths = [len(sample) for sample in samples]
@@ -76,9 +77,13 @@ class StepReader:
             groups = pack(lengths, self.micro_tokens, max(planned, self.pipeline_stages))
         else:
             groups = [[index] for index in range(len(samples))]
-        longest = max((sum(lengths[index] for index in group) for group in groups), default=1)
+        members = [[samples[index] for index in group] for group in groups]
+        placements = [self.collate.place(group) for group in members]
+        for sample, placement in zip(chain(*members), chain(*placements), strict=True):
+            tally.flops += self.flops(sample, placement.own)
+        longest = max((sum(map(len, group)) for group in placements), default=1)
         length = longest if self.pipeline_stages > 1 else 1  # a pipeline's buffers have one shape
-        return StepPart([self.collate([samples[index] for index in group], length) for group in groups], tally)
+        return StepPart([self.collate(group, length) for group in members], tally)
 
     def _plan(self, step: int) -> tuple[np.ndarray, int]:
         """This rank's rows, and the number of micro-batches that the fullest rank will probably need."""

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from foveal.batch import Batch, Media, Sample, Segments
+from foveal.batch import Batch, Keys, Media, Sample, Segments
 from foveal.data.balance import spread
 from foveal.data.layouts import MediaLayout
+from foveal.data.sharing import Placement, place_shared, place_whole
 
 
 def pack(lengths: Sequence[int], capacity: int, at_least: int = 1) -> list[list[int]]:
@@ -46,24 +46,29 @@ class Collator:
     per_sample: bool = False  # weigh samples alike, not tokens
     context_ranks: int = 1
     multiple: int = 1  # rows are padded to a multiple of this, so that ranks get equal parts
+    shares_tokens: bool = False  # hold only the tokens that the loss needs, and common beginnings once
+
+    def place(self, samples: Sequence[Sample]) -> list[Placement]:
+        return place_shared(samples) if self.shares_tokens else place_whole(samples)
 
     def __call__(self, samples: Sequence[Sample], at_least: int = 1) -> list[Batch]:
         """One row of at least `at_least` tokens, as a Batch for each context rank."""
-        lengths = [len(sample) for sample in samples]
-        total = max(sum(lengths), at_least)
+        placements = self.place(samples)
+        filled = sum(map(len, placements))
+        total = max(filled, at_least)
         total += -total % self.multiple
-        padding = total - sum(lengths)
+        padding = total - filled
 
         def row(pieces: list[Tensor], empty: Tensor) -> Tensor:
-            return torch.cat([*pieces, empty.new_zeros(padding, *empty.shape[1:])])
+            own = (piece[placement.own] for piece, placement in zip(pieces, placements, strict=True))
+            return torch.cat([*own, empty.new_zeros(padding, *empty.shape[1:])])
 
         tokens = row([sample.tokens for sample in samples], torch.arange(0))
         positions = row([sample.positions for sample in samples], self.no_positions)
         visual = row([sample.visual for sample in samples], torch.zeros(0, dtype=torch.bool))
-        shares = [s.supervised / (s.supervised.sum().clamp(min=1) if self.per_sample else 1) for s in samples]
-        # Position i predicts token i + 1. No sample's first token is supervised, so nothing crosses over.
-        targets, weights = tokens.roll(-1), F.pad(row(shares, torch.zeros(0))[1:], (0, 1))
-        segments = Segments.from_lengths(lengths + [padding] * (padding > 0))
+        predictors, targets, weights = self._predictions(samples, placements)
+        filler = [Placement(slice(0, padding), torch.arange(filled, total))] * (padding > 0)
+        segments = self._segments(placements + filler)
         owners = torch.repeat_interleave(segments.host.diff().long())
         groups = _cut_evenly([picture for sample in samples for picture in sample.pictures], self.context_ranks)
         media = [Media.concatenate([self.nothing, *group]) for group in groups]
@@ -71,7 +76,7 @@ class Collator:
         batches, size = [], total // self.context_ranks
         for rank in range(self.context_ranks):
             own = slice(rank * size, (rank + 1) * size)
-            supervised = weights[own].nonzero()[:, 0]
+            mine = (own.start <= predictors) & (predictors < own.stop)
             batches.append(
                 Batch(
                     tokens=tokens[own],
@@ -81,14 +86,33 @@ class Collator:
                     visual_shares=tuple(len(share.picks) for share in media),
                     visual_start=int(visual[: own.start].sum()),
                     visual_slots=visual[own].nonzero()[:, 0],
-                    supervised=supervised,
-                    targets=targets[own][supervised],
-                    weights=weights[own][supervised],
+                    supervised=predictors[mine] - own.start,
+                    targets=targets[mine],
+                    weights=weights[mine],
                     owners=owners[own],
                     samples=len(samples),
                 )
             )
         return batches
+
+    def _predictions(self, samples: Sequence[Sample], placements: list[Placement]) -> tuple[Tensor, Tensor, Tensor]:
+        """For each supervised token: the place of the one before it, the token itself, and its weight."""
+        predictors, targets, weights = [torch.arange(0)], [torch.arange(0)], [torch.zeros(0)]
+        for sample, placement in zip(samples, placements, strict=True):
+            before = sample.supervised[1:].nonzero()[:, 0]
+            predictors.append(placement.rows[before])
+            targets.append(sample.tokens[before + 1])
+            weights.append(torch.ones(len(before)) / (len(before) if self.per_sample else 1))
+        return torch.cat(predictors), torch.cat(targets), torch.cat(weights)
+
+    def _segments(self, placements: list[Placement]) -> Segments:
+        segments = Segments.from_lengths(map(len, placements))
+        if not self.shares_tokens:
+            return segments
+        # Given even where nothing is shared, so that one compiled graph serves every row.
+        rows = [placement.rows if len(placement) else placement.rows[:0] for placement in placements]
+        bounds = Segments.from_lengths(map(len, rows))
+        return segments._replace(keys=Keys(bounds.host, bounds.device, torch.cat(rows)))
 
     @classmethod
     def of(cls, layout: MediaLayout, per_sample: bool = False, cp: int = 1, tp: int = 1) -> "Collator":

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal.batch import Segments
+from foveal.batch import Keys, Segments
 from foveal.kernels import attention_flash, attention_torch, self_check
 from foveal.kernels.ops import define_op
 
@@ -31,64 +31,86 @@ def packed_attention(
     """Attend within each segment: q [T, H, d] and k, v [T, Hkv, d] give a contiguous [T, H, d].
 
     With `window`, a query sees itself and the `window - 1` tokens before it. `scale` defaults to d ** -0.5.
+    With `segments.keys`, a segment continues the tokens that it borrows.
     """
     if window is not None and (not causal or window < 1):
         raise ValueError(f"a window must be positive and causal, got {window=} and {causal=}")
-    return _forward_op(q, k, v, segments.host, segments.device, causal, window, scale)[0]
+    if segments.keys is not None and not causal:
+        raise ValueError("only causal segments can share tokens")
+    keys = segments.keys or (None, None, None)
+    return _forward_op(q, k, v, segments.host, segments.device, *keys, causal, window, scale)[0]
 
 
-def _forward(
-    q: Tensor, k: Tensor, v: Tensor, host: Tensor, device: Tensor, causal: bool, window: int | None, scale: float | None
-) -> tuple[Tensor, Tensor]:
+def _forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     """The output, and the logsumexp [H, T] of the scores, from which backward rebuilds the softmax."""
     # Here and not in the caller, where torch.compile would turn each comparison into a guard.
     if q.ndim != 3 or k.shape != v.shape or q.shape[::2] != k.shape[::2] or q.shape[1] % k.shape[1]:
         raise ValueError(f"expected q [T, H, d] and k, v [T, Hkv, d], got {q.shape}, {k.shape}, {v.shape}")
-    if (covered := int(host[-1])) != len(q):
+    segments, *mask = _unpacked(q, *options)
+    if (covered := int(segments.host[-1])) != len(q):
         raise ValueError(f"the segments cover {covered} tokens, but the row has {len(q)}")
-    return _backend(q).forward(q, k, v, Segments(host, device), causal, window, _scale(q, scale))
+    return _backend(q, segments.keys is not None).forward(q, *_gathered(k, v, segments), segments, *mask)
 
 
 def _backward(
-    grad: Tensor,
-    out: Tensor,
-    lse: Tensor,
+    grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *options: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    segments, *mask = _unpacked(q, *options)
+    backend = _backend(q, segments.keys is not None)
+    dq, dk, dv = backend.backward(grad, out, lse, q, *_gathered(k, v, segments), segments, *mask)
+    if segments.keys is None:
+        return dq, dk, dv
+    # A shared token's gradient is a sum over all its samples, too many for 16 bits.
+    wide, rows = lse.dtype, segments.keys.rows
+    dk, dv = (k.new_zeros(k.shape, dtype=wide).index_add_(0, rows, x.to(wide)).to(k.dtype) for x in (dk, dv))
+    return dq, dk, dv
+
+
+def _unpacked(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
     host: Tensor,
     device: Tensor,
+    key_host: Tensor | None,
+    key_device: Tensor,
+    key_rows: Tensor,
     causal: bool,
     window: int | None,
     scale: float | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    segments = Segments(host, device)
-    return _backend(q).backward(grad, out, lse, q, k, v, segments, causal, window, _scale(q, scale))
+) -> tuple[Segments, bool, int | None, float]:
+    keys = None if key_host is None or key_host.equal(host) else Keys(key_host, key_device, key_rows)
+    return Segments(host, device, keys), causal, window, q.shape[-1] ** -0.5 if scale is None else scale
 
 
-def _scale(q: Tensor, scale: float | None) -> float:
-    return q.shape[-1] ** -0.5 if scale is None else scale
+def _gathered(k: Tensor, v: Tensor, segments: Segments) -> list[Tensor]:
+    """Each segment's keys and values side by side, as the backends take them."""
+    return [x if segments.keys is None else x.index_select(0, segments.keys.rows) for x in (k, v)]
 
 
-def _backend(q: Tensor) -> ModuleType:
-    if attention_flash.suits(q) and _flash_works(q.device, q.dtype, q.shape[-1]):
+def _backend(q: Tensor, shared: bool = False) -> ModuleType:
+    if attention_flash.suits(q) and _flash_works(q.device, q.dtype, q.shape[-1], shared):
         return attention_flash
     return attention_torch
 
 
 @cache
-def _flash_works(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    name = f"flash attention in {dtype} with head size {head_size}"
-    return self_check.passes(name, partial(_comparisons, device, dtype, head_size))
+def _flash_works(device: torch.device, dtype: torch.dtype, head_size: int, shared: bool) -> bool:
+    name = f"flash attention in {dtype} with head size {head_size}{' on shared tokens' * shared}"
+    return self_check.passes(name, partial(_comparisons, device, dtype, head_size, shared))
 
 
-def _comparisons(device: torch.device, dtype: torch.dtype, head_size: int) -> Iterator[self_check.Comparison]:
-    segments = Segments.from_lengths([5, 1, 140, 30]).to(device)
+def _comparisons(
+    device: torch.device, dtype: torch.dtype, head_size: int, shared: bool
+) -> Iterator[self_check.Comparison]:
+    segments = keys = Segments.from_lengths([5, 1, 0, 140, 30] if shared else [5, 1, 140, 30])
+    if shared:
+        keys = Segments.from_lengths([5, 5, 0, 143, 165])
+        segments = segments._replace(keys=Keys(keys.host, keys.device, torch.arange(0)))  # backends read no rows
+    segments, key_count = segments.to(device), int(keys.host[-1])
     inputs = [
-        self_check.noise(176, heads, head_size, seed=seed, device=device, dtype=dtype)
-        for seed, heads in enumerate([4, 2, 2, 4])
+        self_check.noise(tokens, heads, head_size, seed=seed, device=device, dtype=dtype)
+        for seed, (tokens, heads) in enumerate([(176, 4), (key_count, 2), (key_count, 2), (176, 4)])
     ]
-    for causal, window in [(False, None), (True, None), (True, 3)]:
+    for causal, window in [(True, None), (True, 3), *[(False, None)] * (not shared)]:
         options = segments, causal, window, 0.8 * head_size**-0.5
         results = []
         # The reference runs in float64, where a user's TF32 setting can't blur it.
@@ -101,16 +123,19 @@ def _comparisons(device: torch.device, dtype: torch.dtype, head_size: int) -> It
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:5])
-    ctx.options = inputs[5:]
+    ctx.save_for_backward(*output, *inputs[:-3])
+    ctx.options = inputs[-3:]
     ctx.mark_non_differentiable(output[1])
 
 
 def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_backward_op(grad, *ctx.saved_tensors, *ctx.options), None, None, None, None, None
+    return *_backward_op(grad, *ctx.saved_tensors, *ctx.options), *[None] * 8
 
 
-_INPUTS = "Tensor q, Tensor k, Tensor v, Tensor host, Tensor device, bool causal, SymInt? window, float? scale"
+_INPUTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor host, Tensor device, Tensor? key_host, Tensor? key_device, Tensor? key_rows, "
+    "bool causal, SymInt? window, float? scale"
+)
 _forward_op = define_op(
     "packed_attention", f"({_INPUTS}) -> (Tensor, Tensor)", _forward, lambda q, *_: attention_torch.empty_outputs(q)
 )

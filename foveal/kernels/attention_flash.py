@@ -54,12 +54,14 @@ def backward(
 
 def _options(segments: Segments, causal: bool, window: int | None, scale: float) -> dict[str, Any]:
     # Any upper bound will do, and 1 would select a decoding path that lays out its results differently.
-    longest = max(2, int(segments.host.diff().max()))
+    keys = segments.keys or segments
+    max_q, max_k = (max(2, int(side.host.diff().max())) for side in (segments, keys))
+    # With more keys than queries, the kernel aligns its mask with the last of each.
     return {
         "cum_seq_q": segments.device,
-        "cum_seq_k": segments.device,
-        "max_q": longest,
-        "max_k": longest,
+        "cum_seq_k": keys.device,
+        "max_q": max_q,
+        "max_k": max_k,
         "dropout_p": 0.0,
         "is_causal": causal and window is None,
         "scale": scale,

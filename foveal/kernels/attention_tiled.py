@@ -2,6 +2,7 @@
 
 Arguments are [B, H or Hkv, L, d]. Inside, queries are [B, Hkv, G, L, d], with G query heads per key head.
 Only the keys that a tile can see are multiplied, so a window's cost is linear in L.
+Where there are more keys than queries, the queries are the last tokens.
 """
 
 from __future__ import annotations
@@ -60,14 +61,15 @@ def _tiles(
     q: Tensor, k: Tensor, causal: bool, window: int | None, scale: float
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     """Each tile's queries, the keys within their reach, and the masked scores between the two."""
-    length = q.shape[-2]
-    reach = window or length
+    length = k.shape[-2]
+    reach, borrowed = window or length, length - q.shape[-2]
     positions = torch.arange(length, device=q.device)
-    for start in range(0, length, _TILE_QUERIES):
-        rows = slice(start, start + _TILE_QUERIES)
-        keys = slice(max(0, start - reach + 1), rows.stop) if causal else slice(None)
+    for start in range(borrowed, length, _TILE_QUERIES):
+        stop = start + _TILE_QUERIES
+        rows = slice(start - borrowed, stop - borrowed)
+        keys = slice(max(0, start - reach + 1), stop) if causal else slice(None)
         scores = (q[..., rows, :] * scale) @ k[..., keys, :].mT
         if causal:
-            distance = positions[rows, None] - positions[keys]
+            distance = positions[start:stop, None] - positions[keys]
             scores.masked_fill_((distance < 0) | (distance >= reach), -torch.inf)
         yield rows, keys, scores

@@ -6,7 +6,8 @@ A run is a batch of B segments of L tokens, viewed without a copy as [B, H, L, d
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import groupby, pairwise
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,9 +28,10 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, segments: Segments, causal: bool, window: int | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     out, lse = empty_outputs(q)
-    for *inputs, run_out, run_lse in _runs(segments, *map(_wide, (q, k, v)), out, lse.T):
-        if _suits_cpu_kernel(run_out, window):
-            results = _cpu_forward.default(*inputs, 0.0, causal, scale=scale)
+    for (run_q, run_out, run_lse), keys in _runs(segments, [_wide(q), out, lse.T], [_wide(k), _wide(v)]):
+        inputs = run_q, *keys
+        if _suits_cpu_kernel(keys[0], window):
+            results = _cpu_forward.default(*inputs, 0.0, **_mask(run_q, keys[0], causal), scale=scale)
         else:
             results = attention_tiled.forward(*inputs, causal=causal, window=window, scale=scale)
         run_out.copy_(results[0])
@@ -50,10 +52,11 @@ def backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
-    rows = *map(_wide, (grad, q, k, v, out)), lse.T, dq, dk, dv
-    for *inputs, run_dq, run_dk, run_dv in _runs(segments, *rows):
-        if _suits_cpu_kernel(run_dq, window):
-            results = _cpu_backward.default(*inputs, 0.0, causal, scale=scale)
+    by_query, by_key = [*map(_wide, (grad, q, out)), lse.T, dq], [_wide(k), _wide(v), dk, dv]
+    for (run_grad, run_q, *saved, run_dq), (*keys, run_dk, run_dv) in _runs(segments, by_query, by_key):
+        inputs = run_grad, run_q, *keys, *saved
+        if _suits_cpu_kernel(run_dk, window):
+            results = _cpu_backward.default(*inputs, 0.0, **_mask(run_q, run_dk, causal), scale=scale)
         else:
             results = attention_tiled.backward(*inputs, causal=causal, window=window, scale=scale)
         run_dq.copy_(results[0])
@@ -74,17 +77,26 @@ def _wide(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 and 0 not in x.stride() else x.contiguous()
 
 
-def _runs(segments: Segments, *rows: Tensor) -> Iterator[list[Tensor]]:
-    """For each run, a view [B, H, L, ...] of each row [T, H, ...]."""
-    layouts = [(x, x.shape[1], x.shape[2:], x.stride(), x.storage_offset()) for x in rows]
-    start = 0
-    for length, run in groupby(end - begin for begin, end in pairwise(segments.host.tolist())):
-        if length == 0:
-            continue
+def _mask(q: Tensor, k: Tensor, causal: bool) -> dict[str, Any]:
+    queries, keys = q.shape[2], k.shape[2]
+    if queries == keys:
+        return {"is_causal": causal}
+    return {"is_causal": False, "attn_mask": q.new_full((queries, keys), -torch.inf).triu_(1 + keys - queries)}
+
+
+def _runs(segments: Segments, by_query: list[Tensor], by_key: list[Tensor]) -> Iterator[list[list[Tensor]]]:
+    """For each run, a view [B, H, L, ...] of each row [T, H, ...], on the queries' side and on the keys'."""
+    layouts = [[(x, x.shape[1], x.shape[2:], x.stride(), x.storage_offset()) for x in xs] for xs in (by_query, by_key)]
+    starts = [0, 0]
+    for lengths, run in groupby(zip(segments.lengths(), (segments.keys or segments).host.diff().tolist(), strict=True)):
         count = len(list(run))
-        # One call in place of a slice, a reshape and a transpose: with short segments, views are the cost.
-        yield [
-            x.as_strided((count, heads, length, *tail), (length * s[0], s[1], s[0], *s[2:]), at + start * s[0])
-            for x, heads, tail, s, at in layouts
-        ]
-        start += count * length
+        if lengths[0]:
+            # One call in place of a slice, a reshape and a transpose: with short segments, views are the cost.
+            yield [
+                [
+                    x.as_strided((count, heads, length, *tail), (length * s[0], s[1], s[0], *s[2:]), at + start * s[0])
+                    for x, heads, tail, s, at in side
+                ]
+                for side, length, start in zip(layouts, lengths, starts, strict=True)
+            ]
+        starts = [start + count * length for start, length in zip(starts, lengths, strict=True)]

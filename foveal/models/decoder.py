@@ -77,6 +77,7 @@ class Decoder(nn.Module):
             {str(n): (RoutedBlock if n in routed else Block)(block) for n, block in enumerate(config.blocks)}
         )
         self.balance = LoadBalance(next((block.top_k for block in routed.values()), 0))
+        self.drops_rows = len(config.blocks) - 1 not in routed  # whether `forward` takes `kept`
         self.norm = config.blocks[0].make_norm()
         if not config.tied:
             self.head = Vocabulary(config.vocabulary, config.width)
@@ -93,8 +94,11 @@ class Decoder(nn.Module):
         segments: Segments,
         caches: Sequence[LayerCache] | None = None,
         batch: Batch | None = None,
+        kept: Tensor | None = None,
     ) -> Tensor:
         """Run the layers on x, [T, D]. With `batch`, routers are trained to balance each of its samples.
+
+        With `kept`, only those rows go through the last MLP and are returned.
 
         DeepStack's features ride beside x as further parts of width D, and each layer takes one. So they
         are split among ranks, and reach later pipeline stages, just as x is and does.
@@ -106,6 +110,8 @@ class Decoder(nn.Module):
             inputs = (x, segments, rotation, caches[index] if caches else None)
             if isinstance(layer, RoutedBlock):
                 x, sums[int(key)] = layer(*inputs, batch.owners if batch else None)
+            elif kept is not None and index == len(self.layers) - 1:
+                x, deep = layer(*inputs, kept), [part.index_select(0, kept) for part in deep]
             else:
                 x = layer(*inputs)
             if deep:

@@ -44,18 +44,22 @@ class FlopCounter:
         into_projector = into_vision or "projector" not in frozen
         # A matrix runs forward, once more for its input's gradient, and once more for its own.
         patch = 2 * model.vision.patch.weight.numel() * (1 + vision)
+        last = model.language.layers[str(len(config.language.blocks) - 1)]
+        last_mlp = _matrix_flops(last.get_submodule("mlp")) if model.language.drops_rows else 0
         return cls(
             config,
             per_patch=patch + _matrix_flops(model.vision) * (1 + into_vision + vision),
             per_visual_token=_matrix_flops(model.projector) * (1 + into_projector + projector),
-            per_token=_matrix_flops(model.language) * (2 + language),
-            per_target=2 * model.language.output.weight.numel() * (2 + language),
+            per_token=(_matrix_flops(model.language) - last_mlp) * (2 + language),
+            per_target=(2 * model.language.output.weight.numel() + last_mlp) * (2 + language),
             vision_attention_passes=1 + 2 * into_vision,
         )
 
-    def __call__(self, sample: Sample) -> int:
-        total = len(sample) * self.per_token + int(sample.supervised.sum()) * self.per_target
-        total += 3 * _attention_flops(self.config.language.blocks, len(sample))
+    def __call__(self, sample: Sample, computed: slice = slice(None)) -> int:
+        """`computed` leaves out the tokens that another sample shares, or that no prediction needs."""
+        (start, stop, _), blocks = computed.indices(len(sample)), self.config.language.blocks
+        total = (stop - start) * self.per_token + int(sample.supervised.sum()) * self.per_target
+        total += 3 * (_attention_flops(blocks, stop) - _attention_flops(blocks, start))
         tower = self.config.vision
         for picture in sample.pictures:
             projected = int((picture.picks[:, 0] >= 0).sum())

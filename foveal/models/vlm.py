@@ -70,10 +70,12 @@ class VLM(nn.Module):
         `x` is the previous stage's output. The loss is computed here because a sharded head's weight is
         whole only during this call.
         """
-        x = self.language(self.embed(batch) if self.is_first else x, batch.positions, batch.segments, None, batch)
+        kept = batch.supervised if self.is_last and self.language.drops_rows else None
+        x = self.language(self.embed(batch) if self.is_first else x, batch.positions, batch.segments, None, batch, kept)
         if not self.is_last:
             return x
-        hidden = self.language.norm(x).index_select(0, batch.supervised)
+        hidden = self.language.norm(x)
+        hidden = hidden.index_select(0, batch.supervised) if kept is None else hidden
         head = self.language.output
         sums = torch.stack(head.loss(hidden, batch.targets, batch.weights, z))
         if not terms:

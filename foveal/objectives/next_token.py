@@ -60,7 +60,8 @@ class NextToken:
         mesh, layout = self.mesh, self.mesh.layout
         per_sample = training and self.loss.average == "sample"
         collate = Collator.of(self.encoder.layout, per_sample, layout.cp, layout.tp)
-        collate = replace(collate, multiple=math.lcm(collate.multiple, self.length_step))
+        # A router's balance is over each sample's every token.
+        collate = replace(collate, multiple=math.lcm(collate.multiple, self.length_step), shares_tokens=not self.routed)
         stages = layout.pp * layout.pp_chunks
         steps = range(first_step, sampler.steps + 1)
         parts: Iterator[StepPart | None] = (None for _ in steps)

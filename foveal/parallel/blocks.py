@@ -30,8 +30,8 @@ def _compiled(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     compiled = torch.compile(forward, dynamic=True, fullgraph=True)
 
     def run(x: Tensor, *args: Any) -> Tensor:
-        # The compiler would specialize on these two lengths, and there is nothing to gain on them.
-        if len(x) < 2:
+        # The compiler would specialize on lengths 0 and 1, and there is nothing to gain on them.
+        if any(isinstance(rows, Tensor) and len(rows) < 2 for rows in (x, *args)):
             return forward(x, *args)
         # All blocks share one function, with a graph for each kind of block, with and without gradients.
         # Duck sizing would assume that two lengths which happen to be equal always are.

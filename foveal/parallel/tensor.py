@@ -117,6 +117,7 @@ def _split_decoder(decoder: Decoder, mesh: DeviceMesh, by_sequence: bool) -> Non
         if isinstance(child, Vocabulary):
             setattr(decoder, name, SplitVocabulary(child, mesh))
     if by_sequence:
+        decoder.drops_rows = False  # the ranks' parts of the row must stay equal
         size, rank, group = mesh.size(), mesh.get_local_rank(), mesh.get_group()
         decoder.splice.register_forward_hook(lambda _, args, output: output.chunk(size)[rank])
         if hasattr(decoder, "norm"):

@@ -119,6 +119,7 @@ def test_flops_count_only_chosen_experts_and_pairs_within_windows(saved, name):
     head = 16 if moe else 8
     layer = 2 * 32 * (4 + 2) * head + (32 * 5 + 2 * 3 * 32 * 24 if moe else 3 * 32 * 50)
     language = 2 * (2 * layer * tokens + 4 * 4 * head * tokens * (tokens + 1) // 2)
+    language -= 0 if moe else 2 * 3 * 32 * 50 * (tokens - targets)  # the last MLP
     tower = 2 * 64 * 3 * (4 * 24 * 24 + (2 if moe else 3) * 24 * 40) + 4 * 24 * (
         3 * 64**2 if moe else 64**2 + 8 * 16**2
     )

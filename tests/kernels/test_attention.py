@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from foveal.batch import Segments
 from foveal.kernels import attention_flash, attention_tiled, attention_torch
 from foveal.kernels.attention import packed_attention
-from tests.kernels.reference import attention_inputs, check_attention, run_python
+from tests.kernels.reference import attention_inputs, check_attention, check_shared_attention, run_python
 
 LENGTHS = [5, 5, 5, 1, 0, 23, 4, 4]
 TOKENS = sum(LENGTHS)
@@ -42,6 +42,12 @@ def either_path(request, monkeypatch):
 @pytest.mark.parametrize(("causal", "window"), MASKS)
 def test_matches_a_dense_mask(causal, window, dtype, either_path):
     check_attention(*attention_inputs(TOKENS, dtype), LENGTHS, causal=causal, window=window)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("window", [None, 2, 9, 30])
+def test_shared_tokens_act_as_each_segment_s_own_copy(window, dtype, either_path):
+    check_shared_attention(dtype, "cpu", window)
 
 
 @pytest.mark.parametrize("heads", [(3, 3, 3), (5, 1, 1)])
@@ -124,7 +130,14 @@ def test_new_lengths_never_recompile(window):
 
 @pytest.mark.slow
 def test_fake_implementation_agrees_with_the_real_one():
-    arguments = *attention_inputs(TOKENS, torch.bfloat16), *Segments.from_lengths(LENGTHS), True, None, None
+    arguments = (
+        *attention_inputs(TOKENS, torch.bfloat16),
+        *Segments.from_lengths(LENGTHS)[:2],
+        *[None] * 3,
+        True,
+        None,
+        None,
+    )
     torch.library.opcheck(torch.ops.foveal.packed_attention.default, arguments)
 
 

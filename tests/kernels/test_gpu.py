@@ -5,7 +5,15 @@ from foveal.batch import Segments
 from foveal.kernels import attention, attention_flash, rows
 from foveal.kernels.attention import packed_attention
 from foveal.kernels.cross_entropy import linear_cross_entropy
-from tests.kernels.reference import assert_near, attention_inputs, check_attention, check_loss, loss_inputs, plain_loss
+from tests.kernels.reference import (
+    assert_near,
+    attention_inputs,
+    check_attention,
+    check_loss,
+    check_shared_attention,
+    loss_inputs,
+    plain_loss,
+)
 
 pytestmark = [
     pytest.mark.gpu,
@@ -58,6 +66,12 @@ def test_attention(causal, window, head_size, dtype):
     inputs = attention_inputs(sum(LENGTHS), dtype, "cuda", head_size=head_size)
     check_attention(*inputs, LENGTHS, causal=causal, window=window)
     assert (attention._backend(inputs[0]) is attention_flash) == (dtype != torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("window", [None, 9])
+def test_shared_attention(window, dtype):
+    check_shared_attention(dtype, "cuda", window)
 
 
 @pytest.mark.parametrize("lengths", [[], [1], [1, 1, 1]])

@@ -8,7 +8,7 @@ import torch
 
 from foveal.kernels import accumulate, attention, attention_flash, attention_torch, rows, rows_torch
 from foveal.kernels.self_check import FallbackWarning, passes
-from tests.kernels.reference import attention_inputs, check_attention
+from tests.kernels.reference import attention_inputs, check_attention, check_shared_attention
 
 CPU = torch.device("cpu")
 
@@ -68,8 +68,19 @@ def test_wrong_attention_falls_back_and_warns_once(fault, message, monkeypatch):
 def test_correct_attention_is_used_despite_its_rounding(head_size, dtype, monkeypatch):
     use_as_flash(monkeypatch)
     state = torch.get_rng_state()
-    assert attention._backend(torch.empty(1, 1, head_size, dtype=dtype)) is attention_flash
+    for shared in False, True:
+        assert attention._backend(torch.empty(1, 1, head_size, dtype=dtype), shared) is attention_flash
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_kernel_that_is_wrong_only_on_shared_tokens_still_serves_other_rows(monkeypatch):
+    def ignores_keys(q, k, v, segments, *options):
+        return attention_torch.forward(q, k, v, segments._replace(keys=None), *options)
+
+    use_as_flash(monkeypatch, forward=ignores_keys)
+    with pytest.warns(FallbackWarning, match="on shared tokens"):
+        check_shared_attention(torch.bfloat16, "cpu", None)
+    assert attention._backend(torch.empty(1, 1, 8, dtype=torch.bfloat16)) is attention_flash
 
 
 def forgets_the_last_logit(logits, columns):

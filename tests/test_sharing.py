@@ -1,0 +1,71 @@
+"""Training rows hold common beginnings once, and nothing after a sample's last prediction."""
+
+import json
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import foveal
+from foveal.batch import Sample
+from foveal.data.sharing import place_shared
+from tests.oracles import Stock
+from tests.parity import assert_same_gradients
+from tests.samples import job, picture
+
+PICTURE = 2
+
+
+def random_sample(rng):
+    tokens = torch.tensor(rng.choices([0, 1, PICTURE], [6, 3, 1], k=rng.randint(1, 9)))
+    supervised = torch.tensor([n > 0 and token != PICTURE and rng.random() < 0.4 for n, token in enumerate(tokens)])
+    return Sample(tokens, torch.arange(len(tokens)), supervised, tokens == PICTURE, [])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_two_tokens_share_a_place_exactly_when_the_same_text_leads_to_them(seed):
+    rng = random.Random(seed)
+    samples, places, end = [random_sample(rng) for _ in range(40)], {}, 0
+    for number, (sample, placement) in enumerate(zip(samples, place_shared(samples), strict=True)):
+        needed = sample.visual | F.pad(sample.supervised[1:], (0, 1))
+        assert len(placement.rows) == placement.own.stop == max(needed.nonzero()[:, 0].tolist(), default=-1) + 1
+        assert placement.rows[placement.own].tolist() == list(range(end, end := end + len(placement)))
+        for n, row in enumerate(placement.rows.tolist()):
+            history = tuple(f"picture of {number}" if t == PICTURE else t for t in sample.tokens[: n + 1].tolist())
+            assert places.setdefault(history, row) == row
+    assert sorted(places.values()) == list(range(end))
+
+
+@pytest.fixture
+def prompted(tmp_path):
+    """Two system prompts, equal placeholders for different pictures, a repeated row, and a row within another."""
+    for number in range(2):
+        picture(number).save(tmp_path / f"{number}.png")
+
+    def row(system, *texts, images=()):
+        turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+        return {"messages": [{"role": "system", "content": system}, *turns], "images": list(images)}
+
+    long, short = "what is the red square " * 6, "what is blue"
+    rows = [
+        row(long, "<image>what is it", "red", images=["0.png"]),
+        row(long, "<image>what is it", "red", images=["1.png"]),
+        row(long, "what", "blue square", "and now", "red"),
+        row(long, "what", "blue square"),
+        row(long, "what", "blue square"),
+        row(long, "what", "blue circle"),
+        row(short, "what", "green"),
+    ]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    return tmp_path / "rows.json"
+
+
+def test_shared_rows_give_the_gradient_of_transformers_on_each_sample_alone(llava, prompted, tmp_path):
+    trainer = foveal.Trainer(job(tmp_path / "run", llava, prompted, train={"global_batch": 7, "micro_tokens": 10_000}))
+    objective, records = trainer.objective, [trainer.dataset.read(row) for row in range(7)]
+    data = next(objective.read(trainer.sampler))
+    (batch,) = data.batches
+    assert len(batch.tokens) < 0.5 * data.tally.tokens and len(batch.supervised.unique()) < len(batch.supervised)
+    assert data.tally.flops < 0.8 * sum(objective.flops(objective.encoder.encode(record)) for record in records)
+    assert_same_gradients(foveal.load(llava, dtype="float32"), Stock(llava), records, tmp_path / "gradients")
