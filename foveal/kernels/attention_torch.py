@@ -7,16 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from foveal.batch import Segments
-from foveal.kernels import attention_tiled
-
-_cpu_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_cpu_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+from foveal.kernels import attention_cpu, attention_tiled
 
 
 def empty_outputs(q: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,7 +27,7 @@ def forward(
     for (run_q, run_out, run_lse), keys in _runs(segments, [_wide(q), out, lse.T], [_wide(k), _wide(v)]):
         inputs = run_q, *keys
         if _suits_cpu_kernel(keys[0], window):
-            results = _cpu_forward.default(*inputs, 0.0, **_mask(run_q, keys[0], causal), scale=scale)
+            results = attention_cpu.forward(*inputs, causal=causal, scale=scale)
         else:
             results = attention_tiled.forward(*inputs, causal=causal, window=window, scale=scale)
         run_out.copy_(results[0])
@@ -56,7 +52,7 @@ def backward(
     for (run_grad, run_q, *saved, run_dq), (*keys, run_dk, run_dv) in _runs(segments, by_query, by_key):
         inputs = run_grad, run_q, *keys, *saved
         if _suits_cpu_kernel(run_dk, window):
-            results = _cpu_backward.default(*inputs, 0.0, **_mask(run_q, run_dk, causal), scale=scale)
+            results = attention_cpu.backward(*inputs, causal=causal, scale=scale)
         else:
             results = attention_tiled.backward(*inputs, causal=causal, window=window, scale=scale)
         run_dq.copy_(results[0])
@@ -75,13 +71,6 @@ def _wide(x: Tensor) -> Tensor:
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     # It takes any strides but the last, which it assumes to be 1 without checking.
     return x if x.stride(-1) == 1 and 0 not in x.stride() else x.contiguous()
-
-
-def _mask(q: Tensor, k: Tensor, causal: bool) -> dict[str, Any]:
-    queries, keys = q.shape[2], k.shape[2]
-    if queries == keys:
-        return {"is_causal": causal}
-    return {"is_causal": False, "attn_mask": q.new_full((queries, keys), -torch.inf).triu_(1 + keys - queries)}
 
 
 def _runs(segments: Segments, by_query: list[Tensor], by_key: list[Tensor]) -> Iterator[list[list[Tensor]]]:

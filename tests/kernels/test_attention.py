@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from foveal.batch import Segments
-from foveal.kernels import attention_flash, attention_tiled, attention_torch
+from foveal.kernels import attention_cpu, attention_flash, attention_tiled, attention_torch
 from foveal.kernels.attention import packed_attention
 from tests.kernels.reference import attention_inputs, check_attention, check_shared_attention, run_python
 
@@ -34,6 +34,7 @@ class Calls(TorchDispatchMode):
 def either_path(request, monkeypatch):
     """The tiled path is all that a GPU has in fp32, so it gets every case too."""
     monkeypatch.setattr(attention_tiled, "_TILE_QUERIES", 7)
+    monkeypatch.setattr(attention_cpu, "_TILE_QUERIES", 7)
     if request.param == "tiled":
         monkeypatch.setattr(attention_torch, "_suits_cpu_kernel", lambda *_: False)
 
