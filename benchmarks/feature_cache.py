@@ -1,7 +1,8 @@
 """A later epoch's speed with and without --train.cache-features."""
 
 import tyro
-from trainer_speed import Job, alone, prepared, run_foveal
+from trainer_speed import Job, prepared, run_foveal
+from turns import alone
 from workloads import Workload
 
 

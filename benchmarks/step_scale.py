@@ -1,7 +1,8 @@
 """A step's time and peak memory with ten times the samples."""
 
 import tyro
-from trainer_speed import Job, alone, prepared, run_foveal
+from trainer_speed import Job, prepared, run_foveal
+from turns import alone
 from workloads import Workload
 
 

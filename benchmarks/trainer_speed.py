@@ -1,26 +1,23 @@
-"""Foveal beside transformers' Trainer, on the same model, rows and steps. docs/performance.md has the method.
-
-Each side runs in a process of its own, so that its peak memory is its own.
-"""
+"""Foveal beside transformers' Trainer, on the same model, rows and steps. docs/performance.md has the method."""
 
 import json
-import multiprocessing
 import re
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
-from itertools import pairwise, product
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import tyro
+from turns import alone, in_turns, pass_turn
 from workloads import Workload, prepare
 
 import foveal
@@ -70,7 +67,10 @@ def run_foveal(job: Job, options: dict[str, Any]) -> Result:
     config.train = replace(config.train, steps=job.steps + 1, global_batch=job.batch, **options)
     config.optim.lr, config.optim.warmup_ratio, config.optim.min_lr_ratio = LR, 0.0, 1.0
     trainer = foveal.Trainer(config)
-    lines = [trainer.step() for _ in range(job.steps)]
+    lines = []
+    for _ in range(job.steps):
+        lines.append(trainer.step())
+        pass_turn()
     tokens, seconds, losses = ([line[name] for line in lines] for name in ("tokens", "step_time", "loss"))
     rate = peak_flops(local_device(), trainer.model.dtype)
     flops = sum(line["mfu"] * line["step_time"] for line in lines[1:]) * rate
@@ -108,17 +108,19 @@ def run_peer(job: Job, dtype: DType, micro_batch: int, liger: bool) -> Result:
                     labels[start:stop] = torch.tensor(ids[start:stop])
         return batch
 
-    times, losses, tokens = [], [], []
+    starts, seconds, losses, tokens = [], [], [], []
 
     class Recorder(hf.TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
-            times.append(time.perf_counter())
+            starts.append(time.perf_counter())
 
         def on_log(self, _: Any, state: Any, __: Any, logs: dict[str, float], **___: Any) -> None:
             if "loss" in logs:
-                times.append(time.perf_counter())
+                seconds.append(time.perf_counter() - starts[-1])
                 losses.append(logs["loss"])
                 tokens.append(state.num_input_tokens_seen - sum(tokens))
+                pass_turn()
+                starts.append(time.perf_counter())
 
     on_gpu = torch.cuda.is_available()
     arguments = hf.TrainingArguments(
@@ -144,12 +146,7 @@ def run_peer(job: Job, dtype: DType, micro_batch: int, liger: bool) -> Result:
     trainer = hf.Trainer(model, arguments, collate, rows, callbacks=[Recorder()])
     trainer.remove_callback(hf.PrinterCallback)
     trainer.train()
-    return Result(dtype, tokens, [stop - start for start, stop in pairwise(times)], losses, peak_memory(local_device()))
-
-
-def alone(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+    return Result(dtype, tokens, seconds, losses, peak_memory(local_device()))
 
 
 @contextmanager
@@ -168,6 +165,7 @@ def main(
     micro_tokens: int | None = None,
     peer_dtype: DType | None = None,
     micro_batches: tuple[int, ...] | None = None,
+    take_turns: bool = False,
 ) -> None:
     """Print a table, and exit with 1 if the two sides' tokens or losses differ.
 
@@ -180,6 +178,7 @@ def main(
         micro_tokens: Foveal's --train.micro-tokens.
         peer_dtype: By default bfloat16, but float32 on a CPU without bfloat16, where that is by far its best.
         micro_batches: The peer runs once with each of these. By default 1 and 2 on a CPU, and 4 to 16 on a GPU.
+        take_turns: Alternate the sides step by step, for a machine whose speed drifts. They must all fit in memory.
     """
     device = local_device()
     on_gpu, peer_dtype = (
@@ -192,19 +191,24 @@ def main(
         job = Job(folder, workload, steps, batch)
         for dtype, compiled in product(dtypes, compile):
             options = {"dtype": dtype, "compile": compiled, "micro_tokens": micro_tokens}
-            ours[f"Foveal, {dtype}{', compiled' * compiled}"] = alone(run_foveal, job, options)
+            ours[f"Foveal, {dtype}{', compiled' * compiled}"] = partial(run_foveal, job, options)
         for size, liger in product(sizes, (False, True) if on_gpu and find_spec("liger_kernel") else (False,)):
             label = f"Trainer{' with Liger' * liger}, {peer_dtype}, micro-batch {size}"
-            peers[label] = alone(run_peer, job, peer_dtype, size, liger)
+            peers[label] = partial(run_peer, job, peer_dtype, size, liger)
+        sides = ours | peers
+        results = in_turns(sides) if take_turns else {label: alone(side) for label, side in sides.items()}
+    ours, peers = ({label: results[label] for label in group} for group in (ours, peers))
     first, rate = next(iter(ours.values())), peak_flops(device, getattr(torch, dtypes[0]), seconds=3.0)
-    best = max((peer.speed for peer in peers.values()), default=first.speed)
+    best = max(peers.values(), key=lambda peer: peer.speed, default=first)
     print(f"{sum(first.tokens) / steps / batch:.0f} tokens a sample, {first.note}")
     print(f"A matrix product runs at {rate / 1e9:.0f} GFLOP/s\n")
-    print("| | tokens/s | ratio | share of that rate | peak memory | losses |\n" + "|---" * 6 + "|")
+    print("| | tokens/s | ratio (range over steps) | share of that rate | peak memory | losses |\n" + "|---" * 6 + "|")
     for label, result in (peers | ours).items():
         share, losses = first.flops / sum(result.seconds[1:]) / rate, ", ".join(f"{x:.3f}" for x in result.losses)
-        speed = f"{result.speed:.0f} | {result.speed / best:.2f}× | {share:.0%}"
-        print(f"| {label} | {speed} | {result.memory / 2**30:.1f} GiB | {losses} |")
+        by_step = [theirs / own for theirs, own in zip(best.seconds[1:], result.seconds[1:], strict=True)]
+        ratio = f"{result.speed / best.speed:.2f}× ({min(by_step):.2f} to {max(by_step):.2f})"
+        speed = f"{result.speed:.0f} | {ratio} | {share:.0%}"
+        print(f"| {label} | {speed} | {result.memory / 2**30:.2f} GiB | {losses} |")
     if not all(mine.agrees_with(peer) for mine, peer in product(ours.values(), peers.values())):
         sys.exit("The two sides did not do the same work.")
 
