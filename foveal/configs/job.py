@@ -59,7 +59,7 @@ class TrainConfig:
     """The samples in a step, over all ranks."""
     micro_tokens: int | None = None
     """The most tokens in one forward pass; a longer sample runs alone. It changes memory, not the result. By
-    default 4096 on a GPU and 1024 on a CPU."""
+    default 4096 on a GPU; on a CPU 1024, or 1792 with --train.compile, which keeps less for each token."""
     dtype: DType = "bfloat16"
     """The compute type. Trained weights, their gradients and the optimizer stay in float32."""
     seed: int = 0
@@ -76,7 +76,7 @@ class TrainConfig:
     """Write a trace of this step to the run's profile/ folder."""
 
     def tokens_at_once(self, on_gpu: bool) -> int:
-        return self.micro_tokens or (4096 if on_gpu else 1024)
+        return self.micro_tokens or (4096 if on_gpu else 1792 if self.compile else 1024)
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ Arguments are [B, H or Hkv, L, d].
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -40,7 +40,7 @@ def backward(
     return _joined(dqs), sums[0], sums[1]
 
 
-def _joined(tiles: list[Tensor]) -> Tensor:
+def _joined(tiles: Sequence[Tensor]) -> Tensor:
     return tiles[0] if len(tiles) == 1 else torch.cat(tiles, dim=2)
 
 

@@ -36,6 +36,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`"""
     if not is_widened(x.dtype, x.device):
         return F.linear(x, weight, bias)
+    if torch.compiler.is_compiling():  # which folds the copies into the kernels around the product
+        return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
     if x.ndim == 2:
         return _product_op(x, weight.T, bias)
     return _product_op(x.reshape(-1, x.shape[-1]), weight.T, bias).view(*x.shape[:-1], len(weight))
@@ -76,13 +78,13 @@ def _product_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None)
 
 def _product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     if len(a) < _FEW_ROWS and b.T.is_contiguous():
-        return F.linear(a, b.T, bias)
+        return F.linear(a.to(b.dtype), b.T, bias)
     _product_into(out := _empty_product(a, b), a, b, bias)
     return out
 
 
 def _empty_product(a: Tensor, b: Tensor, *_: Any) -> Tensor:
-    return a.new_empty(a.shape[0], b.shape[1])
+    return b.new_empty(a.shape[0], b.shape[1])
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -92,9 +94,10 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (a, b), needed = ctx.saved_tensors, ctx.needs_input_grad
+    wide = grad.float() if all(needed[:2]) and grad.numel() <= _BLOCK_ENTRIES else grad
     return (
-        _product_op(grad, b.T, None) if needed[0] else None,
-        _product_op(grad.T, a, None).T if needed[1] else None,
+        _product_op(wide, b.T, None) if needed[0] else None,
+        _product_op(wide.T, a, None).T if needed[1] else None,
         grad.sum(0) if needed[2] else None,
     )
 

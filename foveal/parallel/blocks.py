@@ -9,7 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from foveal.kernels import grouped  # noqa: F401 (registers its operator)
 from foveal.models.layers import Block
+
+# Lets backward redo norms, activations and casts, so that only products and attention are kept: a third less.
+# `aggressive_recomputation` would redo attention too.
+_RECOMPUTE_POINTWISE = {
+    "ban_recompute_materialized_backward": False,
+    "ban_recompute_used_far_apart": False,
+    "ban_recompute_long_fusible_chains": False,
+}
 
 
 def _recomputed(forward: Callable[..., Tensor], selective: bool) -> Callable[..., Tensor]:
@@ -20,13 +29,16 @@ def _recomputed(forward: Callable[..., Tensor], selective: bool) -> Callable[...
         options["context_fn"] = partial(create_selective_checkpoint_contexts, kept)
 
     def recomputed(*args: Any) -> Tensor:
-        return checkpoint(forward, *args, **options) if torch.is_grad_enabled() else forward(*args)
+        # Compiled on a CPU, a block keeps no more than this anyway, and in 16 bits where products are widened.
+        is_lean = selective and torch.compiler.is_compiling() and args[0].is_cpu
+        return checkpoint(forward, *args, **options) if torch.is_grad_enabled() and not is_lean else forward(*args)
 
     return recomputed
 
 
 def _compiled(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     shape_config: Any = import_module("torch.fx.experimental._config")
+    saving_config: Any = import_module("torch._functorch.config")
     compiled = torch.compile(forward, dynamic=True, fullgraph=True)
 
     def run(x: Tensor, *args: Any) -> Tensor:
@@ -37,7 +49,11 @@ def _compiled(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
         # Duck sizing would assume that two lengths which happen to be equal always are.
         # Floats, such as a norm's epsilon, never change, and making them symbols would trace everything twice.
         options = torch._dynamo.config.patch(recompile_limit=64, specialize_float=True)
-        with options, shape_config.patch(use_duck_shape=False):
+        with (
+            options,
+            saving_config.patch(_RECOMPUTE_POINTWISE if x.is_cpu else {}),
+            shape_config.patch(use_duck_shape=False),
+        ):
             return compiled(x, *args)
 
     return run

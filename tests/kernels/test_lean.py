@@ -1,11 +1,17 @@
 """Widened products, RMS norm and SwiGLU against float64."""
 
+from copy import deepcopy
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from foveal.batch import Segments
 from foveal.kernels import product
 from foveal.kernels.pointwise import rms_norm, swiglu
+from foveal.models.layers import Block, BlockConfig
+from foveal.parallel.blocks import wrap_blocks
 
 
 def compare(ours, reference, shapes, dtype, frozen=()):
@@ -32,7 +38,11 @@ def widened(monkeypatch):
 @pytest.mark.parametrize(
     "rows, inner, outer", [((1100,), 9, 7), ((9,), 1100, 7), ((9,), 7, 1100), ((0,), 5, 3), ((), 5, 3), ((2, 6), 5, 3)]
 )
-def test_a_widened_linear_layer_is_exact_but_for_one_rounding(widened, rows, inner, outer, frozen):
+@pytest.mark.parametrize("block_entries", [1, 1 << 22])
+def test_a_widened_linear_layer_is_exact_but_for_one_rounding(
+    widened, rows, inner, outer, frozen, block_entries, monkeypatch
+):
+    monkeypatch.setattr(product, "_BLOCK_ENTRIES", block_entries)
     compare(product.linear, F.linear, [(*rows, inner), (outer, inner), (outer,)], torch.bfloat16, frozen)
     compare(product.linear, F.linear, [(*rows, inner), (outer, inner)], torch.bfloat16, frozen)
 
@@ -67,3 +77,26 @@ def test_emulated_bfloat16_does_not_count_as_hardware(monkeypatch, onednn_accept
     monkeypatch.setattr(torch.cpu, "_is_avx2_supported", lambda: x86)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: instructions)
     assert product._cpu_has_bfloat16() is expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recompute", ["none", "selective"])
+def test_a_compiled_block_keeps_only_its_products_and_in_16_bits(widened, recompute, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager_decomp_partition"))
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    block = Block(BlockConfig(32, 80, 4, 2, 8, "rms", 1e-6, "silu", gated=True, causal=True))
+    for norm in block.attention_norm, block.mlp_norm:
+        torch.nn.init.ones_(norm.weight)
+    exact = deepcopy(block.bfloat16()).double()
+    wrap_blocks(block, recompute, compile=True)
+    x, segments, kept = torch.randn(101, 32).bfloat16().requires_grad_(), Segments.from_lengths([60, 41]), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        output = block(x, segments)
+    weights = sum(parameter.nbytes for parameter in block.parameters())
+    # x, q, k, v, attention's output, the residual, gate and up; and a few float32 statistics.
+    assert sum(t.nbytes for t in kept) - weights <= 101 * (2 * (4 * 32 + 2 * 16 + 2 * 80) + 4 * 6) + 64
+    output.float().square().sum().backward()
+    exact(x.detach().double(), segments).square().sum().backward()
+    for mine, wanted in zip(block.parameters(), exact.parameters(), strict=True):
+        assert (mine.grad - wanted.grad).norm() < 0.02 * wanted.grad.norm()
