@@ -41,7 +41,7 @@ def backward(
 
 
 def _joined(tiles: Sequence[Tensor]) -> Tensor:
-    return tiles[0] if len(tiles) == 1 else torch.cat(tiles, dim=2)
+    return tiles[0] if len(tiles) == 1 else torch.cat([*tiles], dim=2)
 
 
 def _tiles(q: Tensor, k: Tensor, causal: bool) -> Iterator[tuple[slice, slice, dict[str, Any]]]:
