@@ -46,7 +46,7 @@ def in_turns(sides: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
                     results[label] = finished[0]
                     processes[label].join()
     except EOFError:
-        raise SystemExit(f"{label} ended without a result. Taking turns needs memory for all sides at once.") from None
+        raise SystemExit(f"{label} ended without a result. With no error above, suspect memory.") from None
     finally:
         for process in processes.values():
             process.terminate()

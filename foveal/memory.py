@@ -37,7 +37,8 @@ def advice(config: Config, on_gpu: bool, activations: bool = True) -> str:
     """The flags that aren't in use yet, those that leave the result alone first."""
     model, train, parallel = config.model, config.train, config.parallel
     is_chat, tokens = train.objective == "next_token", train.tokens_at_once(on_gpu)
-    further = "selective" if train.recompute == "none" else "full"
+    is_selective = train.recompute != "none" or (train.compile and not on_gpu)  # compiled CPU blocks are by themselves
+    further = "full" if is_selective else "selective"
     shorter = "--data.seq-len, --data.max-tiles, --data.max-pixels or --data.video.frames"
     same = {
         f"--train.micro-tokens {max(1, tokens // 2)} (it is {tokens}; a longer sample still runs whole)": activations,

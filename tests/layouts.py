@@ -2,12 +2,16 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import foveal
 from foveal.configs.job import ParallelConfig
+from foveal.data import packing
+from foveal.data.sharing import place_whole
+from foveal.models.decoder import Decoder
 from tests.parity import assert_close_gradients
 from tests.samples import column
 
@@ -43,6 +47,18 @@ def in_one_process(config, out):
     train = replace(config.train, recompute="none", compile=False)
     data = replace(config.data, pack=False, workers=0)
     return replace(config, out=str(out), parallel=ParallelConfig(), train=train, data=data)
+
+
+def trace_plainly(config, **options):
+    """`trace` with every token of every sample run through every layer."""
+    build = Decoder.__init__
+
+    def keeping_rows(self, *arguments):
+        build(self, *arguments)
+        self.drops_rows = False
+
+    with patch.object(packing, "place_shared", place_whole), patch.object(Decoder, "__init__", keeping_rows):
+        return trace(config, **options)
 
 
 def assert_same_training(ranks, reference, gradient_tolerance=1e-5, loss_tolerance=1e-4):

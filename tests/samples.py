@@ -57,6 +57,29 @@ def write_conversations(folder, rows, images=lambda row: (0, 1, 3, 1)[row % 4], 
     return folder / "data.json"
 
 
+def write_prompted_rows(folder):
+    """Two system prompts, equal placeholders for different pictures, a repeated row, and a row within another."""
+    for number in range(2):
+        picture(number).save(folder / f"{number}.png")
+
+    def row(system, *texts, images=()):
+        turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+        return {"messages": [{"role": "system", "content": system}, *turns], "images": list(images)}
+
+    long, short = "what is the red square " * 6, "what is blue"
+    rows = [
+        row(long, "<image>what is it", "red", images=["0.png"]),
+        row(long, "<image>what is it", "red", images=["1.png"]),
+        row(long, "what", "blue square", "and now", "red"),
+        row(long, "what", "blue square"),
+        row(long, "what", "blue square"),
+        row(long, "what", "blue circle"),
+        row(short, "what", "green"),
+    ]
+    (folder / "rows.json").write_text(json.dumps(rows))
+    return folder / "rows.json"
+
+
 def job(out, model, data, /, **sections):
     """A float32 run of 10 steps in which everything trains, with changes by section."""
     base = {

@@ -12,8 +12,8 @@ import foveal
 from foveal.parallel.layout import AXES
 from tests import oracles
 from tests.launch import launch
-from tests.layouts import assert_same_training, in_one_process, trace, trace_all
-from tests.samples import job, write_conversations
+from tests.layouts import assert_same_training, in_one_process, trace_all, trace_plainly
+from tests.samples import job, write_conversations, write_prompted_rows
 
 
 def case(model="tied", rows="mixed", **sections):
@@ -63,6 +63,12 @@ CASES = {
     **{f"{axis}-compile": case(parallel=on(axis), train={"compile": True}) for axis in AXES[:3]},
     "tp-compile-selective": case(parallel=on("tp"), train={"compile": True, "recompute": "selective"}),
     "cp-compile": case(parallel=on("cp"), train={"compile": True}),
+    # The first rank holds only the system prompt, and so no target.
+    "cp-compile-selective": case(
+        rows="prompted", parallel=on("cp"), train={"compile": True, "recompute": "selective", "global_batch": 1}
+    ),
+    "cp+tp-shared-prompts": case("windowed", "prompted", parallel=on("cp", "tp"), train={"micro_tokens": 10_000}),
+    "pp-shared-prompts": case(rows="prompted", parallel=on("pp"), train={"micro_tokens": 10_000}),
 }
 for parts in (("vision",), ("projector",), ("language",), ("vision", "language"), ("vision", "projector")):
     for axes in (("dp_shard", "pp"), ("cp", "tp"), ("dp_replicate",)):
@@ -92,6 +98,7 @@ def results(request, tmp_path_factory, llava, mixed_data):
         "wide": oracles.save_llava(new("model"), "mistral", "clip", text={"num_key_value_heads": 4}),
     }
     rows = {"mixed": mixed_data, "sparse": write_conversations(new("data"), 20, lambda row: row % 4 == 1)}
+    rows["prompted"] = write_prompted_rows(new("data"))
     held_out = write_conversations(new("data"), 1, lambda row: 1, seed=1)  # fewer rows than ranks
     own = [item for item in request.session.items if item.module is request.module]
     selected = [item.callspec.params["name"] for item in own if "results" in item.fixturenames]
@@ -113,7 +120,7 @@ def results(request, tmp_path_factory, llava, mixed_data):
         plain = in_one_process(config(name), "")
         plain.train.micro_tokens = 1
         if (key := repr(plain)) not in references:
-            references[key] = trace(in_one_process(plain, new("run")))
+            references[key] = trace_plainly(in_one_process(plain, new("run")))
         return [rank[name] for rank in launched(world_size(name))], references[key]
 
     return look_up

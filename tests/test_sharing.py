@@ -1,6 +1,5 @@
 """Training rows hold common beginnings once, and nothing after a sample's last prediction."""
 
-import json
 import random
 
 import pytest
@@ -12,7 +11,7 @@ from foveal.batch import Sample
 from foveal.data.sharing import place_shared
 from tests.oracles import Stock
 from tests.parity import assert_same_gradients
-from tests.samples import job, picture
+from tests.samples import job, write_prompted_rows
 
 PICTURE = 2
 
@@ -37,31 +36,8 @@ def test_two_tokens_share_a_place_exactly_when_the_same_text_leads_to_them(seed)
     assert sorted(places.values()) == list(range(end))
 
 
-@pytest.fixture
-def prompted(tmp_path):
-    """Two system prompts, equal placeholders for different pictures, a repeated row, and a row within another."""
-    for number in range(2):
-        picture(number).save(tmp_path / f"{number}.png")
-
-    def row(system, *texts, images=()):
-        turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
-        return {"messages": [{"role": "system", "content": system}, *turns], "images": list(images)}
-
-    long, short = "what is the red square " * 6, "what is blue"
-    rows = [
-        row(long, "<image>what is it", "red", images=["0.png"]),
-        row(long, "<image>what is it", "red", images=["1.png"]),
-        row(long, "what", "blue square", "and now", "red"),
-        row(long, "what", "blue square"),
-        row(long, "what", "blue square"),
-        row(long, "what", "blue circle"),
-        row(short, "what", "green"),
-    ]
-    (tmp_path / "rows.json").write_text(json.dumps(rows))
-    return tmp_path / "rows.json"
-
-
-def test_shared_rows_give_the_gradient_of_transformers_on_each_sample_alone(llava, prompted, tmp_path):
+def test_shared_rows_give_the_gradient_of_transformers_on_each_sample_alone(llava, tmp_path):
+    prompted = write_prompted_rows(tmp_path)
     trainer = foveal.Trainer(job(tmp_path / "run", llava, prompted, train={"global_batch": 7, "micro_tokens": 10_000}))
     objective, records = trainer.objective, [trainer.dataset.read(row) for row in range(7)]
     data = next(objective.read(trainer.sampler))

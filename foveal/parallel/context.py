@@ -51,6 +51,8 @@ def _gather_visual_tokens(visual: Tensor, batch: Batch, group: ProcessGroup) -> 
 def apply_context_parallel(model: nn.Module, mesh: DeviceMesh, tp: int) -> None:
     group = mesh.get_group()
     for decoder in [module for module in model.modules() if isinstance(module, Decoder)]:
+        # A rank with hardly any targets would run the last block uncompiled, and so with other collectives.
+        decoder.drops_rows = False
         decoder.splice.register_forward_pre_hook(
             lambda _, args: (args[0], _gather_visual_tokens(args[1], args[2], group), args[2])
         )

@@ -16,7 +16,7 @@ from foveal.errors import UserError
 from foveal.families.stored import new_weight
 from tests.families.models import FAMILIES, Stock, conversations
 from tests.launch import launch
-from tests.layouts import assert_same_training, in_one_process, trace, trace_all
+from tests.layouts import assert_same_training, in_one_process, trace_all, trace_plainly
 from tests.oracles import randomized, relative_error
 from tests.parity import assert_same_answers, assert_same_logits
 from tests.samples import column, job, metrics, varied_chats
@@ -155,7 +155,7 @@ def test_every_axis_matches_one_process(llava, mixed_data, tmp_path):
     configs["idle-first-stage"].model.freeze = ("vision", "projector")
     ranks = launch(4, with_busy_adapters, trace_all, configs)
     for name, config in configs.items():
-        reference = with_busy_adapters(trace, in_one_process(config, tmp_path / f"{name}-plain"))
+        reference = with_busy_adapters(trace_plainly, in_one_process(config, tmp_path / f"{name}-plain"))
         assert_same_training([rank[name] for rank in ranks], reference)
         ours, plain = (foveal.load(tmp_path / run, "float32") for run in (name, f"{name}-plain"))
         batch = ours.collate([ours.encoder.encode(varied_chats()[1])])[0]

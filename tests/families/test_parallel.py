@@ -9,7 +9,7 @@ from foveal.configs.serialize import updated
 from foveal.parallel.layout import AXES
 from tests.families.models import FAMILIES
 from tests.launch import launch
-from tests.layouts import assert_same_training, in_one_process, trace, trace_all
+from tests.layouts import assert_same_training, in_one_process, trace_all, trace_plainly
 from tests.samples import job
 
 MOE = "qwen3_vl_moe"
@@ -44,7 +44,9 @@ def results(request, tmp_path_factory, saved, rows):
 
     @cache
     def reference(family, frozen):
-        return trace(in_one_process(config(family, {}, {"model": {"freeze": frozen}}), tmp_path_factory.mktemp("run")))
+        return trace_plainly(
+            in_one_process(config(family, {}, {"model": {"freeze": frozen}}), tmp_path_factory.mktemp("run"))
+        )
 
     def look_up(name):
         family, _, changes = CASES[name]
