@@ -45,3 +45,17 @@ def test_shared_rows_give_the_gradient_of_transformers_on_each_sample_alone(llav
     assert len(batch.tokens) < 0.5 * data.tally.tokens and len(batch.supervised.unique()) < len(batch.supervised)
     assert data.tally.flops < 0.8 * sum(objective.flops(objective.encoder.encode(record)) for record in records)
     assert_same_gradients(foveal.load(llava, dtype="float32"), Stock(llava), records, tmp_path / "gradients")
+
+
+def test_rounding_rows_and_targets_up_changes_nothing(llava, tmp_path):
+    """As on a CPU with bfloat16 instructions, whose kernels are built for each length."""
+    rows, results = write_prompted_rows(tmp_path), []
+    for step in 1, 32:
+        trainer = foveal.Trainer(job(tmp_path / str(step), llava, rows))
+        trainer.objective.length_step = step
+        data = next(trainer.objective.read(trainer.sampler))
+        lengths = [len(row) for batch in data.batches for row in (batch.tokens, batch.supervised)]
+        assert all(length % 32 == 0 for length in lengths) == (step == 32)
+        sums = trainer.objective.run(trainer.model, data)
+        results.append([sums, *(shard.grad for shard in trainer.model.trainable.values())])
+    torch.testing.assert_close(*results)

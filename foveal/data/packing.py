@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.batch import Batch, Keys, Media, Sample, Segments
@@ -47,6 +48,7 @@ class Collator:
     context_ranks: int = 1
     multiple: int = 1  # rows are padded to a multiple of this, so that ranks get equal parts
     shares_tokens: bool = False  # hold only the tokens that the loss needs, and common beginnings once
+    target_multiple: int = 1  # targets of no weight fill up to a multiple of this
 
     def place(self, samples: Sequence[Sample]) -> list[Placement]:
         return place_shared(samples) if self.shares_tokens else place_whole(samples)
@@ -77,6 +79,7 @@ class Collator:
         for rank in range(self.context_ranks):
             own = slice(rank * size, (rank + 1) * size)
             mine = (own.start <= predictors) & (predictors < own.stop)
+            spare = 0, -int(mine.sum()) % self.target_multiple
             batches.append(
                 Batch(
                     tokens=tokens[own],
@@ -86,9 +89,9 @@ class Collator:
                     visual_shares=tuple(len(share.picks) for share in media),
                     visual_start=int(visual[: own.start].sum()),
                     visual_slots=visual[own].nonzero()[:, 0],
-                    supervised=predictors[mine] - own.start,
-                    targets=targets[mine],
-                    weights=weights[mine],
+                    supervised=F.pad(predictors[mine] - own.start, spare),
+                    targets=F.pad(targets[mine], spare),
+                    weights=F.pad(weights[mine], spare),
                     owners=owners[own],
                     samples=len(samples),
                 )

@@ -60,8 +60,12 @@ class NextToken:
         mesh, layout = self.mesh, self.mesh.layout
         per_sample = training and self.loss.average == "sample"
         collate = Collator.of(self.encoder.layout, per_sample, layout.cp, layout.tp)
-        # A router's balance is over each sample's every token.
-        collate = replace(collate, multiple=math.lcm(collate.multiple, self.length_step), shares_tokens=not self.routed)
+        collate = replace(
+            collate,
+            multiple=math.lcm(collate.multiple, self.length_step),
+            target_multiple=1 if self.terms else self.length_step,  # a term must see real positions only
+            shares_tokens=not self.routed,  # a router's balance is over each sample's every token
+        )
         stages = layout.pp * layout.pp_chunks
         steps = range(first_step, sampler.steps + 1)
         parts: Iterator[StepPart | None] = (None for _ in steps)
