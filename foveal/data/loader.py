@@ -83,7 +83,8 @@ class StepReader:
             tally.flops += self.flops(sample, placement.own)
         longest = max((sum(map(len, group)) for group in placements), default=1)
         length = longest if self.pipeline_stages > 1 else 1  # a pipeline's buffers have one shape
-        return StepPart([self.collate(group, length) for group in members], tally)
+        placed = zip(members, placements, strict=True)
+        return StepPart([self.collate.fill(group, places, length) for group, places in placed], tally)
 
     def _plan(self, step: int) -> tuple[np.ndarray, int]:
         """This rank's rows, and the number of micro-batches that the fullest rank will probably need."""

@@ -55,7 +55,10 @@ class Collator:
 
     def __call__(self, samples: Sequence[Sample], at_least: int = 1) -> list[Batch]:
         """One row of at least `at_least` tokens, as a Batch for each context rank."""
-        placements = self.place(samples)
+        return self.fill(samples, self.place(samples), at_least)
+
+    def fill(self, samples: Sequence[Sample], placements: list[Placement], at_least: int) -> list[Batch]:
+        """The same, for samples that are placed already."""
         filled = sum(map(len, placements))
         total = max(filled, at_least)
         total += -total % self.multiple
