@@ -24,8 +24,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.2) -
     dtype = torch.float32 if is_widened(dtype, device) else dtype
     size, times = 4096 if on_gpu else 1024, list[float]()
     matrix = torch.ones(size, size, dtype=dtype, device=device)
-    # Idle cores and new threads start slowly, so this goes on until the best time has stood for a while.
-    while len(times) < 4 or sum(times[times.index(min(times)) + 1 :]) < seconds / 2 or sum(times) < seconds:
+    while len(times) < 4 or sum(times) < seconds:
         start = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         times.append(time.perf_counter() - start)
