@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from foveal.batch import Keys, Segments
-from foveal.kernels import attention_flash, attention_torch, self_check
+from foveal.kernels import attention_cpu, attention_flash, attention_torch, self_check
 from foveal.kernels.ops import define_op
 
 
@@ -42,22 +42,22 @@ def packed_attention(
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    """The output, and the logsumexp [H, T] of the scores, from which backward rebuilds the softmax."""
+    """The output, and the logsumexp [H, T] of the scores, if the backend's backward needs it."""
     # Here and not in the caller, where torch.compile would turn each comparison into a guard.
     if q.ndim != 3 or k.shape != v.shape or q.shape[::2] != k.shape[::2] or q.shape[1] % k.shape[1]:
         raise ValueError(f"expected q [T, H, d] and k, v [T, Hkv, d], got {q.shape}, {k.shape}, {v.shape}")
-    segments, *mask = _unpacked(q, *options)
+    segments, causal, window, scale = _unpacked(q, *options)
     if (covered := int(segments.host[-1])) != len(q):
         raise ValueError(f"the segments cover {covered} tokens, but the row has {len(q)}")
-    return _backend(q, segments.keys is not None).forward(q, *_gathered(k, v, segments), segments, *mask)
+    return _backend(q, segments, causal, window).forward(q, *_gathered(k, v, segments), segments, causal, window, scale)
 
 
 def _backward(
     grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *options: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    segments, *mask = _unpacked(q, *options)
-    backend = _backend(q, segments.keys is not None)
-    dq, dk, dv = backend.backward(grad, out, lse, q, *_gathered(k, v, segments), segments, *mask)
+    segments, causal, window, scale = _unpacked(q, *options)
+    backend = _backend(q, segments, causal, window)
+    dq, dk, dv = backend.backward(grad, out, lse, q, *_gathered(k, v, segments), segments, causal, window, scale)
     if segments.keys is None:
         return dq, dk, dv
     # A shared token's gradient is a sum over all its samples, too many for 16 bits.
@@ -86,10 +86,10 @@ def _gathered(k: Tensor, v: Tensor, segments: Segments) -> list[Tensor]:
     return [x if segments.keys is None else x.index_select(0, segments.keys.rows) for x in (k, v)]
 
 
-def _backend(q: Tensor, shared: bool = False) -> ModuleType:
-    if attention_flash.suits(q) and _flash_works(q.device, q.dtype, q.shape[-1], shared):
+def _backend(q: Tensor, segments: Segments, causal: bool, window: int | None) -> ModuleType:
+    if attention_flash.suits(q) and _flash_works(q.device, q.dtype, q.shape[-1], segments.keys is not None):
         return attention_flash
-    return attention_torch
+    return attention_cpu if attention_cpu.suits(q, segments, causal, window) else attention_torch
 
 
 @cache

@@ -1,56 +1,112 @@
-"""torch's fused CPU attention, extended to queries that are only the last of the keys' tokens.
+"""Causal attention on a CPU, as batched products that skip nearly all hidden keys.
 
-Arguments are [B, H or Hkv, L, d].
+torch's fused kernel multiplies 512 keys at a time, hidden or not, which doubles the work at the usual lengths.
+Here all segments advance together, a narrow tile of queries at a time: `attention_grid.py` has the layout.
+B is a tile's segments × key heads, R its tokens × query heads per key head, and N the keys that it reaches.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-_TILE_QUERIES = 320  # under a dense mask, which must stay small and whose hidden keys cost as much as the others
+from foveal.batch import Segments
+from foveal.kernels.attention_grid import Grid, grid_of
+
+_LONGEST = 1024
+# These are nearly all AMD's, where MKL's float32 products have half the speed of oneDNN's.
+_PREFERS_ONEDNN = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-    if q.shape[2] == k.shape[2]:
-        return _forward(q, k, v, 0.0, causal, scale=scale)
-    results = [
-        _forward(q[:, :, rows], k[:, :, keys], v[:, :, keys], attn_mask=mask, scale=scale)
-        for rows, keys, mask in _tiles(q, k)
-    ]
-    out, lse = map(_joined, zip(*results, strict=True))
-    return out, lse
+def suits(q: Tensor, segments: Segments, causal: bool, window: int | None) -> bool:
+    if not (q.is_cpu and causal and len(q)):
+        return False
+    lengths = (segments.keys or segments).host.diff().tolist()
+    if window is not None and max(lengths) > window:
+        return False
+    # The fused kernel can't borrow keys, but is as fast on long segments, and on equal ones, which it takes at once.
+    return segments.keys is not None or min(lengths) < max(lengths) <= _LONGEST
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, segments: Segments, causal: bool, window: int | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """The logsumexp is left at zero, since backward takes each softmax anew."""
+    grid, wide = grid_of(segments, q.shape[1], k.shape[1]), torch.promote_types(q.dtype, torch.float32)
+    tiled, keys, values = grid.queries.spread(q), grid.keys.spread(k), grid.keys.spread(v)
+    with _wide_products(q.dtype):
+        for bundle in grid.bundles:
+            keys_t, own_values = _transposed(bundle.of(keys), wide), bundle.of(values).to(wide)
+            for tile in bundle.tiles:
+                queries = tile.of(tiled, grid)
+                weights = _weights(queries.to(wide), keys_t[tile.batch, :, : tile.reach], grid, scale)
+                queries.copy_(torch.bmm(weights, own_values[tile.batch, : tile.reach]))
+    return grid.queries.collect(tiled).view(q.shape), q.new_zeros(q.shape[1], len(q), dtype=wide)
 
 
 def backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *, causal: bool, scale: float
+    grad: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segments: Segments,
+    causal: bool,
+    window: int | None,
+    scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if q.shape[2] == k.shape[2]:
-        return _backward(grad, q, k, v, out, lse, 0.0, causal, scale=scale)
-    dqs, sums = [], list[Tensor]()
-    for rows, keys, mask in _tiles(q, k):
-        inputs = grad[:, :, rows], q[:, :, rows], k[:, :, keys], v[:, :, keys], out[:, :, rows], lse[:, :, rows]
-        dq, *by_key = _backward(*inputs, 0.0, False, attn_mask=mask, scale=scale)
-        dqs.append(dq)
-        for total, earlier in zip(by_key, sums, strict=False):  # each tile sees more keys than the one before
-            total[:, :, : earlier.shape[2]] += earlier
-        sums = by_key
-    return _joined(dqs), sums[0], sums[1]
+    grid, wide = grid_of(segments, q.shape[1], k.shape[1]), lse.dtype
+    tiled, keys, values = grid.queries.spread(q), grid.keys.spread(k), grid.keys.spread(v)
+    grads = grid.queries.spread(grad).index_fill_(0, grid.queries.fillers, 0)
+    dk, dv = (torch.zeros_like(keys, dtype=wide) for _ in range(2))
+    with _wide_products(q.dtype):
+        for bundle in grid.bundles:
+            own_keys, own_dk, own_dv = bundle.of(keys).to(wide), bundle.of(dk), bundle.of(dv)
+            keys_t, values_t = _transposed(own_keys, wide), _transposed(bundle.of(values), wide)
+            for tile in bundle.tiles:
+                reached, reached_t = (tile.batch, slice(tile.reach)), (tile.batch, slice(None), slice(tile.reach))
+                slot = tile.of(tiled, grid)
+                queries, dout = slot.to(wide), tile.of(grads, grid).to(wide)
+                weights = _weights(queries, keys_t[reached_t], grid, scale)
+                own_dv[reached].add_(torch.bmm(weights.mT, dout))
+                dscores = _scaled_product(dout, values_t[reached_t], scale)
+                torch.ops.aten._softmax_backward_data.out(dscores, weights, -1, wide, grad_input=dscores)
+                own_dk[reached].add_(torch.bmm(dscores.mT, queries))
+                slot.copy_(torch.bmm(dscores, own_keys[reached]))
+    dk, dv = (grid.keys.collect(x).view(k.shape).to(k.dtype) for x in (dk, dv))
+    return grid.queries.collect(tiled).view(q.shape), dk, dv
 
 
-def _joined(tiles: Sequence[Tensor]) -> Tensor:
-    return tiles[0] if len(tiles) == 1 else torch.cat([*tiles], dim=2)
+@contextmanager
+def _wide_products(dtype: torch.dtype) -> Iterator[None]:
+    """Allowing bfloat16 is torch's only way to ask for oneDNN. Without AMX, that still multiplies in float32."""
+    setting = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = setting.fp32_precision
+    if switches := _PREFERS_ONEDNN and dtype == torch.bfloat16:
+        setting.fp32_precision = "bf16"
+    try:
+        with torch.autocast("cpu", enabled=False):
+            yield
+    finally:
+        if switches:
+            setting.fp32_precision = before
 
 
-def _tiles(q: Tensor, k: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Queries, the keys that they can see, and a causal mask: the kernel's own would align the first of each."""
-    queries, borrowed = q.shape[2], k.shape[2] - q.shape[2]
-    count = -(-queries // _TILE_QUERIES)
-    for start, stop in pairwise(queries * number // count for number in range(count + 1)):
-        mask = q.new_full((stop - start, borrowed + stop), -torch.inf).triu_(borrowed + start + 1)
-        yield slice(start, stop), slice(borrowed + stop), mask
+def _transposed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Small products are a fifth faster when neither side is a transposed view."""
+    return x.mT.to(dtype, memory_format=torch.contiguous_format).contiguous()
+
+
+def _scaled_product(a: Tensor, b: Tensor, scale: float) -> Tensor:
+    return a.new_empty(*a.shape[:2], b.shape[2]).baddbmm_(a, b, beta=0, alpha=scale)
+
+
+def _weights(queries: Tensor, keys_t: Tensor, grid: Grid, scale: float) -> Tensor:
+    """[B, R, N]. Only the tile's own tokens, which are the last keys, can be hidden."""
+    scores = _scaled_product(queries, keys_t, scale)
+    scores[..., -grid.mask.shape[1] :].add_(grid.mask)
+    return torch.softmax(scores, -1, out=scores)

@@ -1,4 +1,4 @@
-"""Packed attention one run of equal-length segments at a time: the CPU path, and the flash reference.
+"""Packed attention one run of equal-length segments at a time: the general path, and the flash reference.
 
 A run is a batch of B segments of L tokens, viewed without a copy as [B, H, L, d].
 """
@@ -12,7 +12,10 @@ import torch
 from torch import Tensor
 
 from foveal.batch import Segments
-from foveal.kernels import attention_cpu, attention_tiled
+from foveal.kernels import attention_tiled
+
+_fused_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_fused_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 def empty_outputs(q: Tensor) -> tuple[Tensor, Tensor]:
@@ -26,8 +29,8 @@ def forward(
     out, lse = empty_outputs(q)
     for (run_q, run_out, run_lse), keys in _runs(segments, [_wide(q), out, lse.T], [_wide(k), _wide(v)]):
         inputs = run_q, *keys
-        if _suits_cpu_kernel(keys[0], window):
-            results = attention_cpu.forward(*inputs, causal=causal, scale=scale)
+        if _suits_cpu_kernel(run_q, keys[0], window):
+            results = _fused_forward(*inputs, 0.0, causal, scale=scale)
         else:
             results = attention_tiled.forward(*inputs, causal=causal, window=window, scale=scale)
         run_out.copy_(results[0])
@@ -51,8 +54,8 @@ def backward(
     by_query, by_key = [*map(_wide, (grad, q, out)), lse.T, dq], [_wide(k), _wide(v), dk, dv]
     for (run_grad, run_q, *saved, run_dq), (*keys, run_dk, run_dv) in _runs(segments, by_query, by_key):
         inputs = run_grad, run_q, *keys, *saved
-        if _suits_cpu_kernel(run_dk, window):
-            results = attention_cpu.backward(*inputs, causal=causal, scale=scale)
+        if _suits_cpu_kernel(run_q, run_dk, window):
+            results = _fused_backward(*inputs, 0.0, causal, scale=scale)
         else:
             results = attention_tiled.backward(*inputs, causal=causal, window=window, scale=scale)
         run_dq.copy_(results[0])
@@ -61,9 +64,9 @@ def backward(
     return dq, dk, dv
 
 
-def _suits_cpu_kernel(run: Tensor, window: int | None) -> bool:
-    """torch's fused CPU kernel takes a window only as a dense mask."""
-    return run.is_cpu and (window is None or run.shape[2] <= window)
+def _suits_cpu_kernel(q: Tensor, k: Tensor, window: int | None) -> bool:
+    """torch's fused CPU kernel takes a window or borrowed keys only as a dense mask."""
+    return q.is_cpu and q.shape[2] == k.shape[2] and (window is None or k.shape[2] <= window)
 
 
 def _wide(x: Tensor) -> Tensor:

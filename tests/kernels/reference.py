@@ -93,16 +93,21 @@ def check_attention(q, k, v, lengths, attend=packed_attention, **options):
 
 
 def check_shared_attention(dtype, device, window):
-    """Against dense attention over whole copies. Borrowed tokens nest, and one segment is empty."""
+    """Borrowed tokens nest, and one segment is empty."""
     own = [range(12), range(12, 16), range(16, 20), range(0), range(20, 21), range(21, 40), range(40, 43)]
     borrowed = [[], [0, 1, 2], [0, 1, 2], [], [0, 1, 2, 12, 13], list(range(12)), []]
+    check_borrowing(attention_inputs(43, dtype, device), own, borrowed, window)
+
+
+def check_borrowing(inputs, own, borrowed, window=None):
+    """Against dense attention over whole copies."""
+    dtype, device = inputs[0].dtype, inputs[0].device
     lengths = [len(a) + len(b) for a, b in zip(borrowed, own, strict=True)]
     rows = torch.tensor([row for a, b in zip(borrowed, own, strict=True) for row in (*a, *b)])
     is_own = torch.tensor([row in b for a, b in zip(borrowed, own, strict=True) for row in (*a, *b)])
     segments = Segments.from_lengths(map(len, own))._replace(keys=Keys(*Segments.from_lengths(lengths)[:2], rows))
-    inputs = attention_inputs(43, dtype, device)
     exact = [x.detach().double().requires_grad_() for x in inputs]
-    out = packed_attention(*inputs, segments.to(torch.device(device)), causal=True, window=window)
+    out = packed_attention(*inputs, segments.to(device), causal=True, window=window)
     expected = plain_attention(*(x[rows] for x in exact), lengths, True, window)[is_own]
     grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
     ours, plain = torch.autograd.grad(out, inputs, grad), torch.autograd.grad(expected, exact, grad.double())

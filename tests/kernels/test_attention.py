@@ -30,11 +30,12 @@ class Calls(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-@pytest.fixture(params=["cpu kernel", "tiled"])
+@pytest.fixture(params=["grid", "fused", "tiled"])
 def either_path(request, monkeypatch):
     """The tiled path is all that a GPU has in fp32, so it gets every case too."""
     monkeypatch.setattr(attention_tiled, "_TILE_QUERIES", 7)
-    monkeypatch.setattr(attention_cpu, "_TILE_QUERIES", 7)
+    if request.param != "grid":
+        monkeypatch.setattr(attention_cpu, "suits", lambda *_: False)
     if request.param == "tiled":
         monkeypatch.setattr(attention_torch, "_suits_cpu_kernel", lambda *_: False)
 
@@ -72,14 +73,15 @@ def test_autocast_changes_nothing(either_path):
         check_attention(*attention_inputs(TOKENS), LENGTHS, causal=True)
 
 
-def test_one_sample_cannot_move_another(either_path):
-    inputs = [x.detach() for x in attention_inputs(12)]
-    attend = partial(packed_attention, *inputs, Segments.from_lengths([4, 4, 4]), causal=False)
-    before = attend()
-    for x in inputs:
-        x[4:8] = torch.nan
-    after = attend()
-    assert torch.equal(before[:4], after[:4]) and torch.equal(before[8:], after[8:])
+@pytest.mark.parametrize(("causal", "lengths"), [(False, [4, 4, 4]), (True, [4, 4, 7])])
+def test_one_sample_cannot_move_another(causal, lengths, either_path):
+    inputs, results = [x.detach() for x in attention_inputs(sum(lengths))], []
+    for value in 1, torch.nan:
+        leaves = [x.index_fill(0, torch.arange(4, 8), value).requires_grad_() for x in inputs]
+        out = packed_attention(*leaves, Segments.from_lengths(lengths), causal=causal)
+        results.append([out, *torch.autograd.grad(out.square().sum(), leaves)])
+    for before, after in zip(*results, strict=True):
+        assert torch.equal(before[:4], after[:4]) and torch.equal(before[8:], after[8:])
 
 
 def test_an_empty_row_has_gradients():
@@ -107,8 +109,8 @@ def test_mistakes_are_named():
 @pytest.mark.slow
 @pytest.mark.parametrize(("saved", "forwards"), [([], 2), ([torch.ops.foveal.packed_attention.default], 1)])
 def test_selective_recomputation(saved, forwards, monkeypatch):
-    calls, forward = [], attention_torch.forward
-    monkeypatch.setattr(attention_torch, "forward", lambda *args: calls.append(1) or forward(*args))
+    calls, forward = [], attention_cpu.forward
+    monkeypatch.setattr(attention_cpu, "forward", lambda *args: calls.append(1) or forward(*args))
     contexts = partial(create_selective_checkpoint_contexts, saved)
     attend = partial(checkpoint, packed_attention, use_reentrant=False, context_fn=contexts)
     check_attention(*attention_inputs(TOKENS), LENGTHS, attend, causal=True)

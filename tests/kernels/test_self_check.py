@@ -6,11 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from foveal.batch import Keys, Segments
 from foveal.kernels import accumulate, attention, attention_flash, attention_torch, rows, rows_torch
 from foveal.kernels.self_check import FallbackWarning, passes
 from tests.kernels.reference import attention_inputs, check_attention, check_shared_attention
 
 CPU = torch.device("cpu")
+PLAIN = Segments.from_lengths([1])
 
 
 @pytest.fixture(autouse=True)
@@ -68,8 +70,9 @@ def test_wrong_attention_falls_back_and_warns_once(fault, message, monkeypatch):
 def test_correct_attention_is_used_despite_its_rounding(head_size, dtype, monkeypatch):
     use_as_flash(monkeypatch)
     state = torch.get_rng_state()
-    for shared in False, True:
-        assert attention._backend(torch.empty(1, 1, head_size, dtype=dtype), shared) is attention_flash
+    for keys in None, Keys(*PLAIN[:2], torch.arange(1)):
+        q = torch.empty(1, 1, head_size, dtype=dtype)
+        assert attention._backend(q, PLAIN._replace(keys=keys), True, None) is attention_flash
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -80,7 +83,7 @@ def test_a_kernel_that_is_wrong_only_on_shared_tokens_still_serves_other_rows(mo
     use_as_flash(monkeypatch, forward=ignores_keys)
     with pytest.warns(FallbackWarning, match="on shared tokens"):
         check_shared_attention(torch.bfloat16, "cpu", None)
-    assert attention._backend(torch.empty(1, 1, 8, dtype=torch.bfloat16)) is attention_flash
+    assert attention._backend(torch.empty(1, 1, 8, dtype=torch.bfloat16), PLAIN, True, None) is attention_flash
 
 
 def forgets_the_last_logit(logits, columns):
