@@ -36,7 +36,8 @@ def gradient_(logits: Tensor, columns: Tensor, lse: Tensor, softmax_weights: Ten
     at_target = (logits.gather(1, index)[:, 0] - lse).exp_() * softmax_weights - target_weights * owned
     for rows, block in _wide_blocks(logits):
         logits[rows] = block.sub_(lse[rows, None]).exp_().mul_(softmax_weights[rows, None])
-    logits.scatter_(1, index, at_target[:, None].to(logits.dtype))
+    # Not scatter_, which on a CPU goes through a float32 copy of all 16-bit logits.
+    logits[torch.arange(len(logits), device=logits.device), index[:, 0]] = at_target.to(logits.dtype)
 
 
 def _locate(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
