@@ -6,6 +6,7 @@ used, which it fuses and recomputes by itself.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -23,6 +24,14 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """silu(gate) · up"""
     return F.silu(gate) * up if torch.compiler.is_compiling() else _SwiGLU.apply(gate, up)
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    if not (x.is_cpu and torch.compiler.is_compiling()):
+        return F.gelu(x, approximate="tanh")
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which a CPU computes in half the time.
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return (wide * torch.sigmoid(math.sqrt(8 / math.pi) * (wide + 0.044715 * wide**3))).to(x.dtype)
 
 
 class _RMSNorm(torch.autograd.Function):

@@ -6,11 +6,13 @@ the same arithmetic that bfloat16 hardware does, and only the 16-bit tensors are
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from foveal.kernels.ops import define_op
 
@@ -36,11 +38,24 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`"""
     if not is_widened(x.dtype, x.device):
         return F.linear(x, weight, bias)
-    if torch.compiler.is_compiling():  # which folds the copies into the kernels around the product
-        return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+    if torch.compiler.is_compiling():
+        return joint_linear(x, [weight], [bias])[0]
     if x.ndim == 2:
         return _product_op(x, weight.T, bias)
     return _product_op(x.reshape(-1, x.shape[-1]), weight.T, bias).view(*x.shape[:-1], len(weight))
+
+
+def joint_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
+    """`linear` with each weight, as one widened product. For torch.compile, which folds the copies into its kernels."""
+    # Left to itself, the compiler would keep the joined float32 weights for backward.
+    joined = checkpoint(_joined, *weights, use_reentrant=False) if len(weights) > 1 else weights[0].float()
+    parts = F.linear(x.float(), joined).split([len(weight) for weight in weights], -1)
+    # An addition would be merged into the product, which then first fills its result with the bias.
+    return [(y if bias is None else y - -bias).to(x.dtype) for y, bias in zip(parts, biases, strict=True)]
+
+
+def _joined(*weights: Tensor) -> Tensor:
+    return torch.cat([weight.float() for weight in weights])
 
 
 def product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:

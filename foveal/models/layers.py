@@ -5,7 +5,6 @@ Shapes: T tokens in the flat row, D model width, H heads, d head width.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal
 
 import torch
@@ -14,8 +13,8 @@ from torch import Tensor, nn
 
 from foveal.batch import Segments
 from foveal.kernels.attention import packed_attention
-from foveal.kernels.pointwise import rms_norm, swiglu
-from foveal.kernels.product import linear
+from foveal.kernels.pointwise import gelu_tanh, rms_norm, swiglu
+from foveal.kernels.product import is_widened, joint_linear, linear
 from foveal.models.cache import LayerCache
 from foveal.models.rope import Rotation, rotate
 
@@ -23,7 +22,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "relu": F.relu,
     "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu_tanh": gelu_tanh,
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
 WIDE_NORM_EPS = 1e-6
@@ -32,6 +31,16 @@ WIDE_NORM_EPS = 1e-6
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
+
+
+def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:
+    """Each layer's output. Weights that have to be copied anyway are joined, since one product is faster."""
+    plain = [
+        layer for layer in layers if type(layer) is Linear and not (layer._forward_hooks or layer._forward_pre_hooks)
+    ]
+    if len(plain) == len(layers) and is_widened(x.dtype, x.device) and torch.compiler.is_compiling():
+        return joint_linear(x, [layer.weight for layer in plain], [layer.bias for layer in plain])
+    return [layer(x) for layer in layers]
 
 
 class RMSNorm(nn.Module):
@@ -102,7 +111,8 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, segments: Segments, rotation: Rotation | None, cache: LayerCache | None) -> Tensor:
         # The head count comes from the weights, since tensor parallelism leaves each rank only some.
         heads = (-1, self.head_width)
-        q, k, v = self.q(x), self.k(x), self.v(x).unflatten(1, heads)  # v is [T, H, d]
+        q, k, v = project(x, self.q, self.k, self.v)
+        v = v.unflatten(1, heads)  # [T, H, d]
         if self.wide_qk_norm:
             q, k = self.q_norm(q).unflatten(1, heads), self.k_norm(k).unflatten(1, heads)
         else:
@@ -128,7 +138,7 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.gate is None:
             return self.down(ACTIVATIONS[self.activation](self.up(x)))
-        return self.down(gated(self.activation, self.gate(x), self.up(x)))
+        return self.down(gated(self.activation, *project(x, self.gate, self.up)))
 
 
 class LayerScale(nn.Module):

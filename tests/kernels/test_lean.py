@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 from foveal.batch import Segments
 from foveal.kernels import product
-from foveal.kernels.pointwise import rms_norm, swiglu
-from foveal.models.layers import Block, BlockConfig
+from foveal.kernels.pointwise import gelu_tanh, rms_norm, swiglu
+from foveal.models.layers import Block, BlockConfig, Linear, project
 from foveal.parallel.blocks import wrap_blocks
 
 
@@ -56,6 +56,36 @@ def test_rms_norm_and_swiglu(shape, frozen, dtype):
 
     compare(lambda x, weight: rms_norm(x, weight, 0.1), plain, [shape, shape[-1:]], dtype, frozen)
     compare(swiglu, lambda gate, up: gate * gate.sigmoid() * up, [shape, shape], dtype, frozen)
+
+
+@pytest.fixture
+def as_if_compiling(monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+
+
+@pytest.mark.parametrize("frozen", [(), (0, 1)])
+def test_joined_projections_equal_separate_ones(frozen):
+    def joint(x, first, second, bias):
+        return torch.cat(product.joint_linear(x, [first, second], [None, bias])[::-1], -1)
+
+    def separate(x, first, second, bias):
+        return torch.cat([F.linear(x, second, bias), F.linear(x, first)], -1)
+
+    compare(joint, separate, [(11, 9), (7, 9), (3, 9), (3,)], torch.bfloat16, frozen)
+
+
+@pytest.mark.parametrize("hook", ["register_forward_hook", "register_forward_pre_hook"])
+def test_a_hooked_projection_is_not_joined(hook, widened, as_if_compiling):
+    layers, calls = [Linear(4, 4).bfloat16() for _ in range(2)], []
+    getattr(layers[1], hook)(lambda *_: calls.append(1))
+    project(torch.ones(9, 4).bfloat16(), *layers)
+    assert calls == [1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("gain", [1, 64])
+def test_the_compiled_gelu_is_torch_s(dtype, gain, as_if_compiling):
+    compare(lambda x: gelu_tanh(gain * x), lambda x: F.gelu(gain * x, approximate="tanh"), [(50, 8)], dtype)
 
 
 def test_only_16_bit_inputs_are_kept_for_backward(widened):
