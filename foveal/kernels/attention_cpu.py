@@ -59,25 +59,28 @@ def backward(
     window: int | None,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Gradients overwrite the spread copies of q, k and v."""
     grid, wide = grid_of(segments, q.shape[1], k.shape[1]), lse.dtype
     tiled, keys, values = grid.queries.spread(q), grid.keys.spread(k), grid.keys.spread(v)
     grads = grid.queries.spread(grad).index_fill_(0, grid.queries.fillers, 0)
-    dk, dv = (torch.zeros_like(keys, dtype=wide) for _ in range(2))
     with _wide_products(q.dtype):
         for bundle in grid.bundles:
-            own_keys, own_dk, own_dv = bundle.of(keys).to(wide), bundle.of(dk), bundle.of(dv)
+            own_keys = bundle.of(keys).to(wide)
+            dk, dv = torch.zeros_like(own_keys), torch.zeros_like(own_keys)
             keys_t, values_t = _transposed(own_keys, wide), _transposed(bundle.of(values), wide)
             for tile in bundle.tiles:
                 reached, reached_t = (tile.batch, slice(tile.reach)), (tile.batch, slice(None), slice(tile.reach))
                 slot = tile.of(tiled, grid)
                 queries, dout = slot.to(wide), tile.of(grads, grid).to(wide)
                 weights = _weights(queries, keys_t[reached_t], grid, scale)
-                own_dv[reached].add_(torch.bmm(weights.mT, dout))
+                dv[reached].add_(torch.bmm(weights.mT, dout))
                 dscores = _scaled_product(dout, values_t[reached_t], scale)
                 torch.ops.aten._softmax_backward_data.out(dscores, weights, -1, wide, grad_input=dscores)
-                own_dk[reached].add_(torch.bmm(dscores.mT, queries))
+                dk[reached].add_(torch.bmm(dscores.mT, queries))
                 slot.copy_(torch.bmm(dscores, own_keys[reached]))
-    dk, dv = (grid.keys.collect(x).view(k.shape).to(k.dtype) for x in (dk, dv))
+            bundle.of(keys).copy_(dk)
+            bundle.of(values).copy_(dv)
+    dk, dv = (grid.keys.collect(x).view(k.shape) for x in (keys, values))
     return grid.queries.collect(tiled).view(q.shape), dk, dv
 
 
@@ -93,7 +96,9 @@ def _wide_products(dtype: torch.dtype) -> Iterator[None]:
             yield
     finally:
         if switches:
-            setting.fp32_precision = before
+            setting.fp32_precision = "none"  # which inherits; reading can't tell that from a choice
+            if setting.fp32_precision != before:
+                setting.fp32_precision = before
 
 
 def _transposed(x: Tensor, dtype: torch.dtype) -> Tensor:

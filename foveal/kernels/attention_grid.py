@@ -19,6 +19,7 @@ from torch import Tensor
 from foveal.batch import Segments
 
 _MOST_PADDING = 3  # a bundle's keys with their padding, over those without
+_MOST_KEYS = 1 << 16  # a bundle's padded keys × query heads, which bounds its float32 copies and a tile's scores
 
 
 @dataclass(frozen=True)
@@ -76,16 +77,17 @@ def grid_of(segments: Segments, heads: int, kv_heads: int) -> Grid:
     return _grid(*bounds, heads // kv_heads, kv_heads)
 
 
-def _tile_tokens(longest: int, sharing: int) -> int:
+def _tile_tokens(most_keys: int, most_queries: int, sharing: int) -> int:
     """Narrow tiles multiply fewer hidden keys, and wide ones read the keys less often."""
-    return 16 * max(1, round((longest / sharing) ** 0.5 / 6))
+    return 16 * max(1, min(round((most_keys / sharing) ** 0.5 / 6), -(-most_queries // 16)))
 
 
-def _bundled(lengths: np.ndarray) -> Iterator[slice]:
+def _bundled(lengths: np.ndarray, heads: int) -> Iterator[slice]:
     """`lengths` descend."""
     start = total = 0
     for index, length in enumerate(lengths.tolist()):
-        if (index + 1 - start) * lengths[start] > _MOST_PADDING * (total + length):
+        padded = (index + 1 - start) * lengths[start]
+        if index > start and padded > min(_MOST_PADDING * (total + length), _MOST_KEYS // heads):
             yield slice(start, index)
             start, total = index, 0
         total += length
@@ -105,9 +107,9 @@ def _lines(
 def _grid(query_bounds: tuple[int, ...], key_bounds: tuple[int, ...], sharing: int, kv_heads: int) -> Grid:
     own, lengths = np.diff(query_bounds), np.diff(key_bounds)
     order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
-    step = _tile_tokens(int(lengths.max()), sharing)
+    step = _tile_tokens(int(lengths.max()), int(own.max()), sharing)
     query_parts, key_parts, bundles, query_lines, key_lines = [], [], [], 0, 0
-    for span in _bundled(lengths[order]):
+    for span in _bundled(lengths[order], sharing * kv_heads):
         members = order[span]
         first, stop = (lengths - own)[members], lengths[members]
         positions = np.arange(-(-stop[0] // step) * step)

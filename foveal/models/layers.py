@@ -33,13 +33,15 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
-def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:
+def _is_plain(layer: nn.Linear) -> bool:
+    hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
+    return type(layer) is Linear and not any(len(kind) for kind in hooks)
+
+
+def project(x: Tensor, *layers: nn.Linear) -> list[Tensor]:
     """Each layer's output. Weights that have to be copied anyway are joined, since one product is faster."""
-    plain = [
-        layer for layer in layers if type(layer) is Linear and not (layer._forward_hooks or layer._forward_pre_hooks)
-    ]
-    if len(plain) == len(layers) and is_widened(x.dtype, x.device) and torch.compiler.is_compiling():
-        return joint_linear(x, [layer.weight for layer in plain], [layer.bias for layer in plain])
+    if is_widened(x.dtype, x.device) and torch.compiler.is_compiling() and all(map(_is_plain, layers)):
+        return joint_linear(x, [layer.weight for layer in layers], [layer.bias for layer in layers])
     return [layer(x) for layer in layers]
 
 

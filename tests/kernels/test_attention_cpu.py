@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 import pytest
 import torch
 
-from foveal.batch import Segments
+from foveal.batch import Keys, Segments
 from foveal.kernels import attention_cpu, attention_grid
 from foveal.kernels.attention import packed_attention
 from tests.kernels.reference import attention_inputs, check_attention, check_borrowing
@@ -27,6 +27,14 @@ def test_short_segments_are_not_padded_to_a_long_one():
     grid = attention_grid.grid_of(Segments.from_lengths(lengths), 1, 1)
     assert len(grid.keys.sources) < 3 * sum(lengths)
     check_attention(*attention_inputs(sum(lengths), heads=(1, 1, 1)), lengths, causal=True)
+
+
+@pytest.mark.parametrize(("borrowed", "own", "samples"), [(2000, 4, 64), (2900, 8, 16), (700, 200, 9)])
+def test_many_samples_on_a_long_beginning_keep_tiles_small(borrowed, own, samples):
+    keys = Keys(*Segments.from_lengths([borrowed + own] * samples)[:2], torch.arange(0))
+    segments = Segments.from_lengths([borrowed + own] + [own] * (samples - 1))._replace(keys=keys)
+    tiles = [tile for bundle in attention_grid.grid_of(segments, 32, 32).bundles for tile in bundle.tiles]
+    assert max(4 * (tile.lines.stop - tile.lines.start) * tile.reach for tile in tiles) < 64 * 2**20
 
 
 def test_a_row_first_seen_in_inference_mode_still_trains():
@@ -60,6 +68,14 @@ def test_the_user_s_product_precision_is_put_back(chosen, monkeypatch):
     assert seen == ["bf16", chosen]
 
 
+def test_an_inherited_precision_stays_inherited(monkeypatch):
+    monkeypatch.setattr(attention_cpu, "_PREFERS_ONEDNN", True)
+    with torch.backends.flags(fp32_precision="ieee"):
+        check_attention(*attention_inputs(12, torch.bfloat16), [3, 9], causal=True)
+    assert torch.backends.mkldnn.matmul.fp32_precision == "none"
+
+
+@pytest.mark.skipif(not attention_cpu._PREFERS_ONEDNN, reason="needs avx512_bf16 without AMX")
 def test_products_in_attention_keep_float32_precision():
     a, b = torch.randn(2, 4, 64, 64, generator=torch.Generator().manual_seed(0))
     with attention_cpu._wide_products(torch.bfloat16):

@@ -74,11 +74,11 @@ def test_joined_projections_equal_separate_ones(frozen):
     compare(joint, separate, [(11, 9), (7, 9), (3, 9), (3,)], torch.bfloat16, frozen)
 
 
-@pytest.mark.parametrize("hook", ["register_forward_hook", "register_forward_pre_hook"])
+@pytest.mark.parametrize("hook", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
 def test_a_hooked_projection_is_not_joined(hook, widened, as_if_compiling):
     layers, calls = [Linear(4, 4).bfloat16() for _ in range(2)], []
-    getattr(layers[1], hook)(lambda *_: calls.append(1))
-    project(torch.ones(9, 4).bfloat16(), *layers)
+    getattr(layers[1], f"register_{hook}_hook")(lambda *_: calls.append(1))
+    sum(project(torch.ones(9, 4).bfloat16().requires_grad_(), *layers)).sum().backward()
     assert calls == [1]
 
 
