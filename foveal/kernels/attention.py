@@ -49,14 +49,15 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Te
     segments, causal, window, scale = _unpacked(q, *options)
     if (covered := int(segments.host[-1])) != len(q):
         raise ValueError(f"the segments cover {covered} tokens, but the row has {len(q)}")
-    return _backend(q, segments, causal, window).forward(q, *_gathered(k, v, segments), segments, causal, window, scale)
+    backend = _backend(q, k, segments, causal, window)
+    return backend.forward(q, *_gathered(k, v, segments), segments, causal, window, scale)
 
 
 def _backward(
     grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *options: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     segments, causal, window, scale = _unpacked(q, *options)
-    backend = _backend(q, segments, causal, window)
+    backend = _backend(q, k, segments, causal, window)
     dq, dk, dv = backend.backward(grad, out, lse, q, *_gathered(k, v, segments), segments, causal, window, scale)
     if segments.keys is None:
         return dq, dk, dv
@@ -86,10 +87,10 @@ def _gathered(k: Tensor, v: Tensor, segments: Segments) -> list[Tensor]:
     return [x if segments.keys is None else x.index_select(0, segments.keys.rows) for x in (k, v)]
 
 
-def _backend(q: Tensor, segments: Segments, causal: bool, window: int | None) -> ModuleType:
+def _backend(q: Tensor, k: Tensor, segments: Segments, causal: bool, window: int | None) -> ModuleType:
     if attention_flash.suits(q) and _flash_works(q.device, q.dtype, q.shape[-1], segments.keys is not None):
         return attention_flash
-    return attention_cpu if attention_cpu.suits(q, segments, causal, window) else attention_torch
+    return attention_cpu if attention_cpu.suits(q, k, segments, causal, window) else attention_torch
 
 
 @cache

@@ -21,14 +21,15 @@ _LONGEST = 1024
 _PREFERS_ONEDNN = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
 
 
-def suits(q: Tensor, segments: Segments, causal: bool, window: int | None) -> bool:
+def suits(q: Tensor, k: Tensor, segments: Segments, causal: bool, window: int | None) -> bool:
     if not (q.is_cpu and causal and len(q)):
         return False
     lengths = (segments.keys or segments).host.diff().tolist()
     if window is not None and max(lengths) > window:
         return False
-    # The fused kernel can't borrow keys, but is as fast on long segments, and on equal ones, which it takes at once.
-    return segments.keys is not None or min(lengths) < max(lengths) <= _LONGEST
+    # The fused kernel can't borrow keys. It is as fast on long segments, on equal ones, which it takes at once,
+    # and where each head has its own keys, which are then too many to lay out anew.
+    return segments.keys is not None or (min(lengths) < max(lengths) <= _LONGEST and k.shape[1] < q.shape[1])
 
 
 def forward(

@@ -24,9 +24,9 @@ def test_random_rows(seed):
 
 def test_short_segments_are_not_padded_to_a_long_one():
     lengths = [20] * 15 + [300] + [20] * 15
-    grid = attention_grid.grid_of(Segments.from_lengths(lengths), 1, 1)
+    grid = attention_grid.grid_of(Segments.from_lengths(lengths), 2, 1)
     assert len(grid.keys.sources) < 3 * sum(lengths)
-    check_attention(*attention_inputs(sum(lengths), heads=(1, 1, 1)), lengths, causal=True)
+    check_attention(*attention_inputs(sum(lengths), heads=(2, 1, 1)), lengths, causal=True)
 
 
 @pytest.mark.parametrize(("borrowed", "own", "samples"), [(2000, 4, 64), (2900, 8, 16), (700, 200, 9)])

@@ -65,7 +65,7 @@ def test_kernels_on_one_tensor_of_more_than_2_to_the_31_logits():
 def test_attention(causal, window, head_size, dtype):
     inputs = attention_inputs(sum(LENGTHS), dtype, "cuda", head_size=head_size)
     check_attention(*inputs, LENGTHS, causal=causal, window=window)
-    backend = attention._backend(inputs[0], Segments.from_lengths(LENGTHS), causal, window)
+    backend = attention._backend(*inputs[:2], Segments.from_lengths(LENGTHS), causal, window)
     assert (backend is attention_flash) == (dtype != torch.float32)
 
 

@@ -72,7 +72,7 @@ def test_correct_attention_is_used_despite_its_rounding(head_size, dtype, monkey
     state = torch.get_rng_state()
     for keys in None, Keys(*PLAIN[:2], torch.arange(1)):
         q = torch.empty(1, 1, head_size, dtype=dtype)
-        assert attention._backend(q, PLAIN._replace(keys=keys), True, None) is attention_flash
+        assert attention._backend(q, q, PLAIN._replace(keys=keys), True, None) is attention_flash
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -83,7 +83,8 @@ def test_a_kernel_that_is_wrong_only_on_shared_tokens_still_serves_other_rows(mo
     use_as_flash(monkeypatch, forward=ignores_keys)
     with pytest.warns(FallbackWarning, match="on shared tokens"):
         check_shared_attention(torch.bfloat16, "cpu", None)
-    assert attention._backend(torch.empty(1, 1, 8, dtype=torch.bfloat16), PLAIN, True, None) is attention_flash
+    q = torch.empty(1, 1, 8, dtype=torch.bfloat16)
+    assert attention._backend(q, q, PLAIN, True, None) is attention_flash
 
 
 def forgets_the_last_logit(logits, columns):
