@@ -37,6 +37,10 @@ class Segments(NamedTuple):
     def lengths(self) -> list[int]:
         return self.host.diff().tolist()
 
+    def key_lengths(self) -> list[int]:
+        """With each segment's borrowed tokens."""
+        return (self.keys or self).host.diff().tolist()
+
     def to(self, device: torch.device) -> Segments:
         return map_tensors(self, lambda tensor: tensor.to(device, non_blocking=True))
 

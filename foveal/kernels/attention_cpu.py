@@ -24,7 +24,7 @@ _PREFERS_ONEDNN = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_am
 def suits(q: Tensor, k: Tensor, segments: Segments, causal: bool, window: int | None) -> bool:
     if not (q.is_cpu and causal and len(q)):
         return False
-    lengths = (segments.keys or segments).host.diff().tolist()
+    lengths = segments.key_lengths()
     if window is not None and max(lengths) > window:
         return False
     # The fused kernel can't borrow keys. It is as fast on long segments, on equal ones, which it takes at once,

@@ -80,7 +80,7 @@ def _runs(segments: Segments, by_query: list[Tensor], by_key: list[Tensor]) -> I
     """For each run, a view [B, H, L, ...] of each row [T, H, ...], on the queries' side and on the keys'."""
     layouts = [[(x, x.shape[1], x.shape[2:], x.stride(), x.storage_offset()) for x in xs] for xs in (by_query, by_key)]
     starts = [0, 0]
-    for lengths, run in groupby(zip(segments.lengths(), (segments.keys or segments).host.diff().tolist(), strict=True)):
+    for lengths, run in groupby(zip(segments.lengths(), segments.key_lengths(), strict=True)):
         count = len(list(run))
         if lengths[0]:
             # One call in place of a slice, a reshape and a transpose: with short segments, views are the cost.
